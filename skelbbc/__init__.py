@@ -1,0 +1,19 @@
+"""Attack skeleton action classifiers, harden them without retraining, and measure the result."""
+
+import importlib
+import pkgutil
+from types import ModuleType
+
+__version__ = "0.1.0"
+
+# Python started in a checkout finds this folder first, and it lacks the four packages that setup.py moves in.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+_PACKAGES = {"attacks", "classifiers", "core", "datasets", "defenses", "evaluation", "motion", "runs", "training", "viz"}
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import a subpackage on first use, so that `skelbbc --help` does not wait for torch."""
+    if name in _PACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

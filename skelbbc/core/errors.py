@@ -1,0 +1,44 @@
+"""Errors whose message is meant for the user. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class SkelbbcError(Exception):
+    """A job cannot be done."""
+
+    exit_status = 1
+
+
+class DataError(SkelbbcError, ValueError):
+    """A file, folder or tensor is missing, damaged, or does not fit."""
+
+
+class UsageError(SkelbbcError, ValueError):
+    """A name or setting is not valid."""
+
+    exit_status = 2
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The nearest known name, if one is near, and all the choices."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name.lower(), names, n=1)
+    hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
+    return f"{hint}Choices: {', '.join(names)}."
+
+
+def choose(what: str, name: str, known: Mapping[str, T]) -> T:
+    """Look `name` up, or explain that there is no such `what`."""
+    if name not in known:
+        raise UsageError(f"Unknown {what} '{name}'. {suggestion(name, known)}")
+    return known[name]
+
+
+def reason(error: BaseException) -> str:
+    """Another library's error as part of a one-line message."""
+    text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+    return text.splitlines()[0][:200].rstrip(".")

@@ -1,0 +1,58 @@
+"""A skeleton is data: a tree of named joints."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from skelbbc.core.errors import DataError
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """Joint names and their tree. Joints may come in any order."""
+
+    name: str
+    joints: tuple[str, ...]
+    parents: tuple[int, ...]  # -1 for the root
+    center: int  # the joint that clips are centred on, and that graph partitions measure from
+    trunk: tuple[int, ...] = ()  # spine and head, where SMART is most reluctant to move joints
+
+    def __post_init__(self) -> None:
+        for field in ("joints", "parents", "trunk"):  # lists, as JSON gives them, cannot be hashed
+            object.__setattr__(self, field, tuple(getattr(self, field)))
+        count = len(self.joints)
+        if len(self.parents) != count or len(set(self.joints)) != count:
+            raise DataError(f"Skeleton '{self.name}' needs one distinct name and one parent for each joint.")
+        if not all(0 <= joint < count for joint in (self.center, *self.trunk)):
+            raise DataError(f"Skeleton '{self.name}': its centre and trunk must be joints from 0 to {count - 1}.")
+        if self.parents.count(-1) != 1 or sum(map(len, self.levels)) != count:
+            raise DataError(f"Skeleton '{self.name}': the parents must form one tree, with -1 for its root.")
+
+    @cached_property
+    def levels(self) -> tuple[tuple[int, ...], ...]:
+        """The joints by depth, the root first."""
+        levels: list[tuple[int, ...]] = [(-1,)]
+        while level := tuple(joint for joint, parent in enumerate(self.parents) if parent in levels[-1]):
+            levels.append(level)
+        return tuple(levels[1:])
+
+    @cached_property
+    def bones(self) -> Tensor:
+        """Joint indices (2, bones): each bone's child, then its parent, in the order of the children."""
+        pairs = [(joint, parent) for joint, parent in enumerate(self.parents) if parent >= 0]
+        return torch.tensor(pairs, dtype=torch.long).reshape(-1, 2).T.contiguous()
+
+    @cached_property
+    def graph(self) -> "Data":
+        """The undirected PyTorch Geometric graph."""
+        from torch_geometric.data import Data  # takes seconds to import
+        from torch_geometric.utils import to_undirected
+
+        count = len(self.joints)
+        return Data(edge_index=to_undirected(self.bones, num_nodes=count), num_nodes=count)
