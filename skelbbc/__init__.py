@@ -9,7 +9,18 @@ __version__ = "0.1.0"
 # Python started in a checkout finds this folder first, and it lacks the four packages that setup.py moves in.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-_PACKAGES = {"attacks", "classifiers", "core", "datasets", "defenses", "evaluation", "motion", "runs", "training", "viz"}
+_PACKAGES = {
+    "attacks",
+    "classifiers",
+    "core",
+    "datasets",
+    "defenses",
+    "evaluation",
+    "motion",
+    "runs",
+    "training",
+    "viz",
+}
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,0 +1,104 @@
+"""Labelled examples, as training and attacks read them."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from skelbbc.core.errors import DataError
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Tensor
+    labels: Tensor
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(self.inputs.to(device), self.labels.to(device))
+
+
+class Examples(Dataset[tuple[Tensor, Tensor]], ABC):
+    """A dataset whose labels and stable ids are known without reading it, and that reads whole batches."""
+
+    ids: NDArray[np.str_]
+    labels: Tensor
+
+    @abstractmethod
+    def read(self, rows: NDArray[np.int64]) -> Tensor:
+        """The inputs at these positions, in this order."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, Tensor]:
+        label = self.labels[row]
+        return self.read(np.array([row % len(self)]))[0], label
+
+    def batch(self, rows: ArrayLike) -> Batch:
+        positions = np.asarray(rows, dtype=np.int64)
+        return Batch(self.read(positions), self.labels[positions])
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        for start in range(0, len(self), size):
+            yield self.batch(np.arange(start, min(start + size, len(self))))
+
+    def subset(self, rows: ArrayLike) -> "Examples":
+        return _Subset(self, np.asarray(rows, dtype=np.int64))
+
+    def limit(self, count: int | None) -> "Examples":
+        """A class-balanced subset. It depends on the ids alone, and a larger one contains every smaller one."""
+        if count is None or count >= len(self):
+            return self
+        order = np.lexsort((id_keys(self.ids), class_ranks(self.ids, self.labels.numpy())))
+        return self.subset(np.sort(order[:count]))
+
+
+class TensorExamples(Examples):
+    """Examples in memory. Without `ids`, an example's id is its position."""
+
+    def __init__(self, inputs: Tensor, labels: Tensor, ids: Sequence[str] | None = None) -> None:
+        self.inputs, self.labels = inputs.detach(), labels.detach().cpu().long()
+        self.ids = np.asarray(np.arange(len(inputs)) if ids is None else ids).astype(np.str_)
+        if labels.shape != (len(inputs),) or not len(self.ids) == len(set(self.ids)) == len(inputs):
+            raise DataError(f"{len(inputs)} inputs need as many class numbers and as many distinct ids.")
+
+    def read(self, rows: NDArray[np.int64]) -> Tensor:
+        return self.inputs[torch.from_numpy(rows)]
+
+
+class _Subset(Examples):
+    def __init__(self, whole: Examples, rows: NDArray[np.int64]) -> None:
+        self.whole, self.rows = whole, rows
+        self.ids, self.labels = whole.ids[rows], whole.labels[rows]
+
+    def read(self, rows: NDArray[np.int64]) -> Tensor:
+        return self.whole.read(self.rows[rows])
+
+
+def as_examples(data: Dataset[Any]) -> Examples:
+    """Accept any indexable dataset of (input, label) pairs. One that is not `Examples` is read into memory."""
+    if isinstance(data, Examples):
+        return data
+    inputs, labels = torch.utils.data.default_collate([data[row] for row in range(len(data))])  # type: ignore[arg-type]
+    return TensorExamples(inputs, labels)
+
+
+def id_keys(ids: NDArray[np.str_]) -> NDArray[np.int64]:
+    """A 64-bit hash of each id, the same on every machine."""
+    hashes = b"".join(hashlib.blake2b(name.encode(), digest_size=8).digest() for name in ids)
+    return np.frombuffer(hashes, dtype="<i8").astype(np.int64)
+
+
+def class_ranks(ids: NDArray[np.str_], labels: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Each example's place within its class, in a shuffled order that only the ids decide."""
+    order = np.lexsort((id_keys(ids), labels))
+    ranks = np.empty(len(ids), dtype=np.int64)
+    ranks[order] = np.arange(len(ids)) - np.searchsorted(labels[order], labels[order])
+    return ranks

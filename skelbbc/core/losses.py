@@ -1,0 +1,32 @@
+"""Per-example functions of logits."""
+
+import torch
+from torch import Tensor
+
+
+def label_logit(logits: Tensor, labels: Tensor) -> Tensor:
+    return logits.gather(-1, labels[..., None]).squeeze(-1)
+
+
+def other_logits(logits: Tensor, labels: Tensor) -> Tensor:
+    """The logits with the label's at minus infinity."""
+    return logits.scatter(-1, labels[..., None], -torch.inf)
+
+
+def margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """The log-odds of the label. Its gradient points as that of `log p(label)` does, but never saturates."""
+    return label_logit(logits, labels) - other_logits(logits, labels).logsumexp(-1)
+
+
+def rank_margin(logits: Tensor, labels: Tensor, rank: int) -> Tensor:
+    """The label's lead over the `rank`-th best other class: negative once the label is outside the top `rank`."""
+    return label_logit(logits, labels) - other_logits(logits, labels).topk(rank).values[..., -1]
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return -label_logit(logits.log_softmax(-1), labels)
+
+
+def entropy(logits: Tensor) -> Tensor:
+    log_p = logits.log_softmax(-1)
+    return -(log_p.exp() * log_p).sum(-1)

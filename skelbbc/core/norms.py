@@ -1,0 +1,27 @@
+"""Lengths of whole examples."""
+
+import torch
+from torch import Tensor
+
+
+def per_example(values: Tensor, like: Tensor) -> Tensor:
+    """Shape one value per example to broadcast against the batch `like`."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def length(batch: Tensor) -> Tensor:
+    """Each example's L2 norm, shaped to broadcast against the batch."""
+    return per_example(torch.linalg.vector_norm(batch.flatten(1), dim=1), batch)
+
+
+def direction(batch: Tensor) -> Tensor:
+    """Each example at L2 length 1, however small it was. Zero stays zero."""
+    peak = per_example(batch.flatten(1).abs().amax(1), batch)
+    scaled = batch / torch.where(peak > 0, peak, 1)  # first, or the squares could underflow
+    return scaled / length(scaled).clamp(min=1)
+
+
+def shorten(batch: Tensor, limit: float) -> Tensor:
+    """Scale down the examples whose L2 length exceeds `limit`."""
+    size = length(batch)
+    return batch * torch.where(size > limit, limit / size, 1)

@@ -1,0 +1,58 @@
+"""Random numbers that belong to an example, not to its batch.
+
+Each draw hashes the example's key with a counter (the SplitMix64 mixer), so it needs no generator per example, has
+no state to save, and is the same on every device.
+"""
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from skelbbc.core.examples import id_keys
+
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+
+
+def _shift(bits: Tensor, places: int) -> Tensor:
+    """A right shift that fills with zeros, which signed integers do not."""
+    return (bits >> places) & (2 ** (64 - places) - 1)
+
+
+def _mix(bits: Tensor) -> Tensor:
+    bits = (bits ^ _shift(bits, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
+    bits = (bits ^ _shift(bits, 27)) * (0x94D049BB133111EB - 2**64)
+    return bits ^ _shift(bits, 31)
+
+
+@dataclass(frozen=True)
+class Streams:
+    """One stream per example. The same streams repeat their draw: `branch` first for a fresh one."""
+
+    keys: Tensor
+
+    @classmethod
+    def of(cls, ids: NDArray[np.str_], seed: int, device: torch.device | None = None) -> "Streams":
+        return cls(torch.from_numpy(id_keys(ids)).to(device)).branch(seed)
+
+    def __getitem__(self, rows: Tensor) -> "Streams":
+        return Streams(self.keys[rows])
+
+    def branch(self, purpose: int | str) -> "Streams":
+        """Independent streams for a step number or a named purpose."""
+        number = zlib.crc32(purpose.encode()) + 2**62 if isinstance(purpose, str) else purpose
+        return Streams(_mix(_mix(self.keys + _GOLDEN) ^ number))
+
+    def uniform(self, shape: Sequence[int] = ()) -> Tensor:
+        """(examples, *shape) values strictly between 0 and 1."""
+        counters = torch.arange(1, math.prod(shape) + 1, device=self.keys.device)
+        bits = _mix(self.keys[:, None] + counters * _GOLDEN)
+        return ((_shift(bits, 41).float() + 0.5) / 2**23).reshape(len(self.keys), *shape)
+
+    def normal(self, shape: Sequence[int] = ()) -> Tensor:
+        return torch.special.ndtri(self.uniform(shape))
