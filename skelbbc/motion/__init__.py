@@ -1,0 +1,8 @@
+"""The motion domain: skeletons, kinematics, augmentation and the perceptual distance."""
+
+from skelbbc.motion.distance import MotionDistance, motion_distance
+from skelbbc.motion.domain import MotionDomain
+from skelbbc.motion.layouts import NTU, UTD_MHAD
+from skelbbc.motion.skeleton import Skeleton
+
+__all__ = ["NTU", "UTD_MHAD", "MotionDistance", "MotionDomain", "Skeleton", "motion_distance"]

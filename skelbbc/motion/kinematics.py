@@ -57,8 +57,8 @@ def forward_kinematics(skeleton: Skeleton, offsets: Tensor, rotations: Tensor) -
     `offsets` (..., joints, 3) place each joint in its parent's frame, and the root in the world. `rotations`
     (..., joints, 3, 3) turn each joint's frame against its parent's, so they move its descendants, as in BVH.
     """
-    shape = torch.broadcast_shapes(offsets.shape[:-1], rotations.shape[:-2])
-    positions, frames = offsets.expand(*shape, 3).clone(), rotations.expand(*shape, 3, 3).clone()
+    columns, frames = torch.broadcast_tensors(offsets[..., None], rotations)
+    positions, frames = columns[..., 0].clone(), frames.clone()
     for level in skeleton.levels[1:]:
         joints, parents = list(level), [skeleton.parents[joint] for joint in level]
         above = frames[..., parents, :, :]

@@ -1,0 +1,6 @@
+"""The one training loop, with the objective as an argument."""
+
+from skelbbc.training.loop import Objective, Outcome, Schedule, fit
+from skelbbc.training.supervised import TrainingSettings, train_classifier
+
+__all__ = ["Objective", "Outcome", "Schedule", "TrainingSettings", "fit", "train_classifier"]

@@ -1,0 +1,104 @@
+"""ST-GCN (Yan, Xiong and Lin 2018). At full size its state dict and its outputs are the official model's."""
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from skelbbc.core.errors import choose
+from skelbbc.motion import Skeleton
+from skelbbc.motion.graph import adjacency, hops
+
+# Each block's width and stride in time, and the dropout.
+SIZES = {
+    "full": ((64, 64, 64, 64, 128, 128, 128, 256, 256, 256), (1, 1, 1, 1, 2, 1, 1, 2, 1, 1), 0.5),
+    "small": ((16, 32, 64, 64), (1, 2, 2, 1), 0.0),
+    "tiny": ((16, 24, 48), (2, 2, 1), 0.0),
+}
+TAPS = 9
+
+
+def spatial_partition(skeleton: Skeleton) -> Tensor:
+    """(3, joints, joints): each joint itself, its neighbours no nearer to the centre, and those that are nearer.
+
+    As in the official model, all joints two or more bones from the centre count as equally far.
+    """
+    identity = torch.eye(len(skeleton.joints))
+    links = adjacency(skeleton) + identity
+    reach = hops(skeleton)[skeleton.center].clamp(max=2)
+    nearer = reach[:, None] < reach
+    return links / links.sum(0) * torch.stack([identity, (1 - identity) * ~nearer, nearer.float()])
+
+
+class GraphConvolution(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, 3 * outputs, 1)
+
+    def forward(self, hidden: Tensor, graph: Tensor) -> Tensor:
+        """The graph goes first, on the narrower input. The bias, which it would have mixed, is a table per joint."""
+        weight = rearrange(self.conv.weight, "(k d) c 1 1 -> d (k c) 1 1", k=3)
+        assert self.conv.bias is not None
+        bias = rearrange(graph.sum(1).T @ self.conv.bias.view(3, -1), "w d -> d 1 w")
+        poses = rearrange(hidden, "n c t v -> (n t) v c")
+        mixed = torch.bmm(rearrange(graph, "k v w -> (w k) v").expand(len(poses), -1, -1), poses)
+        return nn.functional.conv2d(rearrange(mixed, "(n t) (w k) c -> n (k c) t w", n=len(hidden), k=3), weight) + bias
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, dropout: float, first: bool) -> None:
+        super().__init__()
+        self.gcn = GraphConvolution(inputs, outputs)
+        self.tcn = nn.Sequential(
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(outputs, outputs, (TAPS, 1), (stride, 1), (TAPS // 2, 0)),
+            nn.BatchNorm2d(outputs),
+            nn.Dropout(0 if first else dropout),
+        )
+        self.residual: nn.Module | None = None
+        if not first and inputs == outputs and stride == 1:
+            self.residual = nn.Identity()
+        elif not first:
+            self.residual = nn.Sequential(nn.Conv2d(inputs, outputs, 1, (stride, 1)), nn.BatchNorm2d(outputs))
+
+    def forward(self, hidden: Tensor, graph: Tensor) -> Tensor:
+        outputs = self.tcn(self.gcn(hidden, graph))
+        return torch.relu(outputs if self.residual is None else outputs + self.residual(hidden))
+
+
+class STGCN(nn.Module):
+    """Maps (clips, persons, frames, joints, axes) to logits. An absent person's zeros count in the pooling."""
+
+    A: Tensor
+
+    def __init__(self, skeleton: Skeleton, classes: int, *, axes: int = 3, size: str = "full") -> None:
+        super().__init__()
+        widths, strides, dropout = choose("size", size, SIZES)
+        self.register_buffer("A", spatial_partition(skeleton))
+        self.data_bn = nn.BatchNorm1d(len(skeleton.joints) * axes)
+        self.st_gcn_networks = nn.ModuleList(
+            Block(inputs, outputs, stride, dropout, first=number == 0)
+            for number, (inputs, outputs, stride) in enumerate(zip((axes, *widths), widths, strides, strict=False))
+        )
+        self.edge_importance = nn.ParameterList(torch.ones_like(self.A) for _ in widths)
+        self.fcn = nn.Conv2d(widths[-1], classes, 1)
+        self.apply(_initialise)
+
+    def forward_features(self, clips: Tensor) -> Tensor:
+        poses = self.data_bn(rearrange(clips, "n m t v c -> (n m t) (v c)"))
+        hidden = rearrange(poses, "(p t) (v c) -> p c t v", t=clips.shape[2], c=clips.shape[4])  # channels last
+        for block, importance in zip(self.st_gcn_networks, self.edge_importance, strict=True):
+            hidden = block(hidden, self.A * importance)
+        return rearrange(hidden, "(n m) c t v -> n (m t v) c", m=clips.shape[1]).mean(1)
+
+    def forward_head(self, features: Tensor) -> Tensor:
+        return nn.functional.linear(features, self.fcn.weight.flatten(1), self.fcn.bias)
+
+    def forward(self, clips: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(clips))
+
+
+def _initialise(module: nn.Module) -> None:
+    if isinstance(module, nn.Conv2d | nn.BatchNorm1d | nn.BatchNorm2d) and module.bias is not None:
+        nn.init.normal_(module.weight, mean=0 if isinstance(module, nn.Conv2d) else 1, std=0.02)
+        nn.init.zeros_(module.bias)

@@ -1,0 +1,114 @@
+"""Skeleton motion as a domain."""
+
+import dataclasses
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from skelbbc.core.domain import Domain, Recipe
+from skelbbc.core.errors import DataError, UsageError
+from skelbbc.motion import augment
+from skelbbc.motion.distance import MotionDistance
+from skelbbc.motion.kinematics import bone_lengths, presence, time_difference, unbroken
+from skelbbc.motion.skeleton import Skeleton
+
+_SIZE_UNITS = {"m": {"mm": 1e-3, "cm": 1e-2, "m": 1.0}, "px": {"px": 1.0}}
+
+
+@dataclass(frozen=True)
+class MotionDomain(Domain):
+    """Batches are float32 (clips, persons, frames, joints, axes), y up. An absent person is all zeros."""
+
+    skeleton: Skeleton
+    body_height: float = 1.6  # from the lowest joint to the highest, in `units`
+    units: Literal["m", "px"] = "m"
+
+    def __post_init__(self) -> None:
+        if self.units not in _SIZE_UNITS or not 0 < self.body_height < math.inf:
+            raise DataError(f"Motion needs a positive body height in m or px, not {self.body_height} {self.units}.")
+
+    @property
+    def unit(self) -> float:
+        """A sixth of the body's height: the 0.267 m by which the published SMART and BBC programs divide HDM05."""
+        return self.body_height / 6
+
+    def check(self, inputs: Tensor) -> None:
+        if inputs.ndim != 5 or inputs.shape[-1] not in (2, 3) or not inputs.is_floating_point():
+            raise DataError(
+                "Motion must be a float tensor (clips, persons, frames, joints, 2 or 3 axes), "
+                f"not {inputs.dtype} {tuple(inputs.shape)}."
+            )
+        if inputs.shape[3] != len(self.skeleton.joints):
+            raise DataError(
+                f"Found {inputs.shape[3]} joints, but skeleton {self.skeleton.name} has {len(self.skeleton.joints)}."
+            )
+        if not inputs.isfinite().all():
+            raise DataError("A clip holds NaN or infinity. Interpolate lost joints, and give absent persons zeros.")
+        if not presence(inputs).flatten(1).any(1).all():
+            raise DataError("A clip is all zeros: nobody is in it.")
+
+    def constrain(self, moved: Tensor, clean: Tensor) -> Tensor:
+        return torch.where(presence(clean)[..., None, None], moved, 0)
+
+    def constrain_gradient(self, gradient: Tensor, clean: Tensor) -> Tensor:
+        return self.constrain(gradient, clean)
+
+    def distance(self, clean: Tensor, recipe: Recipe = "paper") -> MotionDistance:
+        scale = self.unit**-2
+        if recipe == "paper":
+            return MotionDistance(clean, self.skeleton, orders=(scale,) * 3, bones=scale)
+        derivative = 1e-5 * scale / clean.shape[-1]  # their mean runs over the axes too
+        return MotionDistance(clean, self.skeleton, orders=(0, *[derivative] * 3), bones=scale)
+
+    def noise(self, like: Tensor) -> Tensor:
+        """Uniform within one unit of the batch's mean pose, for those who are present in `like`."""
+        mean_pose = like.sum((0, 1, 2)) / presence(like).sum().clamp(min=1)
+        return self.constrain(mean_pose + self.unit * (2 * torch.rand_like(like) - 1), like)
+
+    def augment(self, inputs: Tensor) -> Tensor:
+        return augment.scale(augment.rotate(augment.crop(inputs)))
+
+    def sizes(self, moved: Tensor, clean: Tensor) -> dict[str, Tensor]:
+        """Over those who are present: `mean`, `rms` and `max` of the joints' displacement, the largest change of a
+        coordinate (`linf`), the mean change of `acceleration` per frame², and the mean change of a `bone`'s length."""
+        moved, clean, present = moved.double(), clean.double(), presence(clean)
+        change = (moved - clean) * present[..., None, None]
+
+        def mean(values: Tensor, counted: Tensor = present) -> Tensor:
+            return (values.mean(-1) * counted).sum((1, 2)) / counted.sum((1, 2)).clamp(min=1)
+
+        displacement = change.norm(dim=-1)
+        return {
+            "mean": mean(displacement),
+            "rms": mean(displacement.square()).sqrt(),
+            "max": displacement.flatten(1).amax(1),
+            "linf": change.abs().flatten(1).amax(1),
+            "acceleration": mean(time_difference(change, present, 2).norm(dim=-1), unbroken(present, 2)),
+            "bone": mean((bone_lengths(moved, self.skeleton) - bone_lengths(clean, self.skeleton)).abs()),
+        }
+
+    def parse_size(self, text: str) -> float:
+        units = _SIZE_UNITS[self.units] | {"%": self.body_height / 100}
+        match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-z]+|%)\s*", text.lower())
+        if not match or match[2] not in units:
+            raise UsageError(
+                f"Cannot read the size '{text}'. Write a number and one of the units {', '.join(units)} "
+                f"(of body height), such as 10{next(iter(units))}."
+            )
+        return float(match[1]) * units[match[2]]
+
+    @property
+    def display_unit(self) -> tuple[str, float]:
+        """The unit that sizes are shown in, and its length in the data's units."""
+        return next(iter(_SIZE_UNITS[self.units].items()))
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "motion", **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any]) -> "MotionDomain":
+        return cls(Skeleton(**description["skeleton"]), description["body_height"], description["units"])

@@ -1,0 +1,136 @@
+"""The one training loop. Victims and defences differ only in the objective and the optimiser that they pass."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from skelbbc.core.checkpoint import Checkpoint
+from skelbbc.core.errors import DataError, SkelbbcError
+from skelbbc.core.examples import Batch, Examples
+from skelbbc.core.models import device_of
+from skelbbc.core.progress import log, track
+
+
+class Objective(ABC):
+    """Turns batches into losses. What it remembers between batches goes in `state`, which checkpoints keep."""
+
+    def __init__(self) -> None:
+        self.state: dict[str, Tensor] = {}
+
+    @abstractmethod
+    def losses(self, model: nn.Module, batch: Batch) -> Iterator[Tensor]:
+        """Yield a loss for each update that this batch should drive. The weights move between yields."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int  # batches in all
+    batch_size: int
+    validate_every: int
+    rate: Callable[[float], float] | None = None  # the learning rate, from the share of training that is done
+
+
+@dataclass(frozen=True)
+class Outcome:
+    steps: int
+    selected_step: int
+    score: float | None
+
+
+@contextmanager
+def seeded(device: torch.device, *keys: int) -> Iterator[None]:
+    """Make torch's random numbers a function of `keys`, and put the caller's generators back afterwards."""
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+    gpus = [torch.cuda.current_device() if device.index is None else device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(seed)
+        yield
+
+
+@lru_cache(maxsize=2)
+def _shuffled(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, epoch]).permutation(count)
+
+
+def batch_rows(count: int, size: int, seed: int, step: int) -> NDArray[np.int64]:
+    """The examples of a step. Epochs are shuffled and laid end to end, so that every batch is full."""
+    first, offset = divmod(step * size, count)
+    epochs = range(first, first + math.ceil((offset + size) / count))
+    orders = [_shuffled(count, seed, epoch) for epoch in epochs]
+    return (orders[0] if len(orders) == 1 else np.concatenate(orders))[offset : offset + size]
+
+
+def fit(
+    model: nn.Module,
+    examples: Examples,
+    objective: Objective,
+    optimizer: torch.optim.Optimizer,
+    schedule: Schedule,
+    *,
+    score: Callable[[], float] | None = None,
+    seed: int = 0,
+    checkpoint: Path | None = None,
+    title: str = "Training",
+) -> Outcome:
+    """Train `model` in place, and leave it in eval mode with the latest of the weights whose `score` was best.
+
+    All that is random in a step derives from `seed` and the step's number, so a job resumed from `checkpoint` ends as
+    one that never stopped. The caller deletes the checkpoint once it has stored the result.
+    """
+    if not len(examples):
+        raise DataError("There are no training examples.")
+    device, saver = device_of(model), Checkpoint(checkpoint)
+    done = 0
+    best: dict[str, Any] = {"score": -math.inf, "step": schedule.steps}
+    if saved := saver.load():
+        done, best = saved["step"], saved["best"]
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        objective.state = {name: value.to(device) for name, value in saved["objective"].items()}
+        log.info("%s: resuming after step %d of %d", title, done, schedule.steps)
+
+    def state() -> dict[str, Any]:
+        parts = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "objective": objective.state}
+        return {"step": done, "best": best, **parts}
+
+    model.train()
+    with saver.catching_signals(), track(title, schedule.steps, done) as report, torch.enable_grad():
+        while done < schedule.steps:
+            if schedule.rate is not None:
+                for group in optimizer.param_groups:
+                    group["lr"] = schedule.rate(done / schedule.steps)
+            batch = examples.batch(batch_rows(len(examples), schedule.batch_size, seed, done)).to(device)
+            with seeded(device, seed, 1, done):
+                for loss in objective.losses(model, batch):
+                    optimizer.zero_grad()
+                    loss.backward()
+                    optimizer.step()
+            done += 1
+            if not math.isfinite(last := loss.item()):
+                raise Diverged(f"{title} diverged at step {done}: the loss is {last}. Lower the learning rate.")
+            due = done % schedule.validate_every == 0 or done == schedule.steps
+            if score is not None and due and (now := score()) >= best["score"]:
+                best = {"score": now, "step": done, "model": copy.deepcopy(model.state_dict())}
+            report(done, f"loss {last:.3f}")
+            saver.offer(state)
+    if "model" in best:
+        model.load_state_dict(best["model"])
+    model.eval().zero_grad()
+    return Outcome(schedule.steps, best["step"], best["score"] if "model" in best else None)
+
+
+class Diverged(SkelbbcError):
+    """Training reached a loss that is not finite. Resuming would reach it again."""
