@@ -1,0 +1,5 @@
+"""Figures from attack results."""
+
+from skelbbc.evaluation.summary import summarize, wilson_interval
+
+__all__ = ["summarize", "wilson_interval"]

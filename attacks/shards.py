@@ -1,0 +1,80 @@
+"""An attack's results on disk: a folder of immutable HDF5 shards, one for each finished batch."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from skelbbc.attacks.result import AttackResult
+from skelbbc.core.errors import DataError
+from skelbbc.core.files import Format, digest
+from skelbbc.core.hdf5 import reading, writing
+
+FORMAT = Format("attack result", 1)
+_ADVICE = "Delete it, and run the attack again to replace it."
+
+
+class ResultFolder:
+    """`attack.json` says what was run. It is written last, so a folder without it is unfinished."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.record = path, path / "attack.json"
+
+    @classmethod
+    def keyed(cls, parent: Path, name: str, key: dict[str, Any]) -> "ResultFolder":
+        """The folder for all that `key` describes, so that nothing stale is reused."""
+        return cls(parent / f"{name}-{digest(key)}")
+
+    def finish(self, record: dict[str, Any]) -> None:
+        FORMAT.write_json(self.record, {**record, "finished": time.time()})
+
+    def read_record(self) -> dict[str, Any]:
+        return FORMAT.read_json(self.record, required=("attack", "finished"))
+
+    @property
+    def shards(self) -> list[Path]:
+        return sorted(self.path.glob("shard-*.h5"))
+
+    def add(self, result: AttackResult) -> None:
+        with writing(self.path / f"shard-{digest(result.ids.tolist())}.h5", FORMAT) as file:
+            columns = {name: getattr(result, name).numpy() for name in result.tensor_fields()}
+            columns |= {f"sizes/{name}": size.numpy() for name, size in result.sizes.items()}
+            for name, values in (columns | {"ids": np.char.encode(result.ids, "utf-8")}).items():
+                file.create_dataset(name, data=values, fletcher32=True)
+
+    def ids(self) -> NDArray[np.str_]:
+        """The examples that are done."""
+        return self.read(adversarial=False).ids if self.shards else np.array([], dtype=np.str_)
+
+    def read(self, *, adversarial: bool = True) -> AttackResult:
+        """All results, in no particular order. Without `adversarial`, that column is left empty."""
+        if not self.shards:
+            raise DataError(f"{self.path}: holds no results. Run the attack again.")
+        return AttackResult.join([_read_shard(shard, adversarial) for shard in self.shards])
+
+    def adversary(self, example: str) -> Tensor:
+        """One example's adversarial input, without loading the others."""
+        for shard in self.shards:
+            with reading(shard, FORMAT, _ADVICE) as file:
+                for row in np.flatnonzero(_ids(file) == example):
+                    return torch.from_numpy(file["adversarial"][row])
+        raise DataError(f"{self.path}: holds no result for '{example}'.")
+
+
+def _ids(file: h5py.File) -> NDArray[np.str_]:
+    return np.char.decode(file["ids"][:], "utf-8")
+
+
+def _read_shard(path: Path, adversarial: bool) -> AttackResult:
+    with reading(path, FORMAT, _ADVICE) as file:
+        columns = {
+            name: torch.from_numpy(file[name][:]) if adversarial or name != "adversarial" else torch.empty(0)
+            for name in AttackResult.tensor_fields()
+        }
+        sizes = {name: torch.from_numpy(values[:]) for name, values in file["sizes"].items()}
+        return AttackResult(ids=_ids(file), sizes=sizes, **columns)

@@ -1,0 +1,88 @@
+"""SMART (Wang et al. 2021): a gradient attack that keeps the motion's dynamics and bone lengths."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from skelbbc.attacks.engine import Attack
+from skelbbc.attacks.goals import FirstError, Goal, Loss, OutsideTop, Target
+from skelbbc.attacks.rule import Oracle, State, Task
+from skelbbc.core.errors import UsageError, choose
+from skelbbc.core.norms import direction, length, shorten
+from skelbbc.core.settings import changed, validate
+from skelbbc.motion import MotionDistance, MotionDomain
+from skelbbc.motion.kinematics import presence
+
+RECIPES: dict[str, dict[str, object]] = {"default": {}, "authors": {"loss": "ce"}}
+
+_POSITION, _ACCELERATION, _BONES = 0.4, 0.18 * 30**4, 0.42  # the second difference is per 1/30 s, squared
+_TRUNK, _LIMBS = 0.04, 0.02
+
+
+@dataclass(frozen=True)
+class SMART(Attack):
+    """Lowers a class loss and a perceptual loss together, and stops each clip at its first success.
+
+    It has no budget unless `threat` gives one: only `steps · max_step` bounds the perturbation's L2 length.
+    """
+
+    name: ClassVar[str] = "smart"
+
+    domain: MotionDomain
+    _: KW_ONLY
+    steps: int = 1000
+    mode: Literal["anything-but", "anything-but-n", "specified"] = "anything-but"
+    top: int = 3  # the N of anything-but-n
+    target: int | None = None  # for `specified`; None draws a wrong class for each clip
+    loss: Loss = "margin"  # `ce` is the published form, which stalls on large logits
+    rate: float = 0.01  # in the domain's units, like `max_step`
+    max_step: float = 0.005
+    class_weight: float = 0.6  # the perceptual loss gets the rest
+
+    def __post_init__(self) -> None:
+        validate(self, positive=("steps", "top", "rate", "max_step", "class_weight"), shares=("class_weight",))
+        if self.target is not None and self.mode != "specified":
+            raise UsageError(f"A target needs the mode 'specified', not '{self.mode}'.")
+
+    @classmethod
+    def recipe(cls, name: str, domain: MotionDomain, /, **changes: object) -> "SMART":
+        """`authors` gives the settings behind the published figures, their loss included."""
+        return changed(cls(domain), choose("recipe", name, RECIPES) | changes)
+
+    @property
+    def goal(self) -> Goal:
+        if self.mode == "specified":
+            return Target(self.target)
+        return OutsideTop(self.top) if self.mode == "anything-but-n" else FirstError()
+
+    def step(self, model: Oracle, task: Task, state: State) -> State:
+        current, unit = state["current"], self.domain.unit
+        slope = model.gradient(lambda logits: task.goal.loss(logits, task.labels, task.targets, self.loss), current)
+        slope = self.domain.constrain_gradient(slope, task.clean) * unit
+        push = direction(slope) if self.loss == "margin" else slope / (length(slope) + 1e-18)
+        if "perceptual" not in task.cache:
+            task.cache["perceptual"] = self.perceptual_gradient(task.clean)
+        pull = direction(task.cache["perceptual"](current))
+        move = shorten(self.rate * (self.class_weight * push + (1 - self.class_weight) * pull), self.max_step)
+        strength = length(push).flatten()  # 1, unless the gradient has vanished
+        return {
+            "current": self.confine(current - unit * move, task.clean),
+            "stalled": strength < 0.5,
+            "done": (strength < 1e-9) & (not model.randomized),  # a million such steps add up to nothing
+        }
+
+    def perceptual_gradient(self, clean: Tensor) -> Callable[[Tensor], Tensor]:
+        """The gradient of `0.4·Σ γ‖δ‖² + 0.18·Σ ‖D₂δ/Δt²‖² + 0.42·Σ (ΔB)²`, as a function of the moved clips."""
+        skeleton = self.domain.skeleton
+        joints = len(skeleton.joints)
+        gamma = clean.new_full((joints, 1), _LIMBS)
+        gamma[list(skeleton.trunk)] = _TRUNK
+        # The distance takes means over joints, bones and poses; these factors make them sums.
+        means = MotionDistance(clean, skeleton, orders=(0, 0, _ACCELERATION * joints), bones=_BONES * (joints - 1))
+        poses = presence(clean).sum((1, 2)).view(-1, 1, 1, 1, 1)
+        return lambda moved: torch.addcmul(
+            poses * means.value_and_gradient(moved)[1], 2 * _POSITION * gamma, moved - clean
+        )

@@ -1,0 +1,38 @@
+"""From per-example results to the figures of a table."""
+
+from statistics import NormalDist
+from typing import Any
+
+from skelbbc.attacks import AttackResult
+
+
+def wilson_interval(hits: int, count: int, confidence: float = 0.95) -> tuple[float, float]:
+    z = NormalDist().inv_cdf((1 + confidence) / 2)
+    middle = (hits + z**2 / 2) / (count + z**2)
+    half = z / (count + z**2) * (hits * (count - hits) / count + z**2 / 4) ** 0.5
+    return max(0.0, middle - half), min(1.0, middle + half)
+
+
+def summarize(result: AttackResult) -> dict[str, Any]:
+    """Accuracies are over all examples, with clean errors counted as broken.
+
+    `fooled` counts the examples that were classified correctly until the attack reached its goal. `sizes` and
+    `steps` are medians over those, in the data's units, and `None` where there are none.
+    """
+    count, robust = len(result), int(result.robust.sum())
+    fooled = result.correct & result.success
+    medians = {
+        name: float(values[fooled].double().quantile(0.5)) if fooled.any() else None
+        for name, values in (result.sizes | {"steps": result.steps}).items()
+    }
+    return {
+        "count": count,
+        "clean_accuracy": int(result.correct.sum()) / count,
+        "robust_accuracy": robust / count,
+        "robust_interval": wilson_interval(robust, count),
+        "fooled": int(fooled.sum()),
+        "stalled": int((result.stalled & result.correct).sum()),
+        "non_finite": int(result.non_finite.sum()),
+        "steps": medians.pop("steps"),
+        "sizes": medians,
+    }
