@@ -1,0 +1,106 @@
+"""The defended classifier, and how it is fitted."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from skelbbc.core.domain import Domain
+from skelbbc.core.errors import DataError, UsageError
+from skelbbc.core.examples import as_examples
+from skelbbc.core.models import Defense, accuracy, check_logits, device_of, freeze
+from skelbbc.core.progress import log
+from skelbbc.core.sghmc import SGHMC
+from skelbbc.defenses.bbc.heads import Heads, victim_outputs
+from skelbbc.defenses.bbc.objective import BBCObjective
+from skelbbc.defenses.bbc.settings import BBCSettings
+from skelbbc.training.loop import Schedule, fit, seeded
+
+_VALIDATIONS = 10
+_TOLERANCE = 0.01  # of validation accuracy, that heads may lose and still be selected
+
+
+class BBC(Defense):
+    """Bayesian heads behind a frozen copy of `victim`: `g_i(x) = f_i(g(x)) + g(x)`."""
+
+    kind = "bbc"
+
+    def __init__(self, victim: nn.Module, domain: Domain, settings: BBCSettings | None = None) -> None:
+        super().__init__(victim)
+        self.domain, self.settings = domain, settings or BBCSettings()
+        self.heads: Heads | None = None  # their width is known once there is data
+        self.summary: dict[str, Any] = {}  # of the last `fit`
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """The logarithm of the heads' mean probabilities, or the sum of their logits."""
+        logits, features = victim_outputs(self.victim, inputs, self.settings)
+        each = logits + self._fitted_heads()(features)
+        if self.settings.ensemble == "logits":
+            return each.sum(0)
+        return each.log_softmax(-1).logsumexp(0) - math.log(len(each))
+
+    def fit(
+        self, train: Dataset[Any], val: Dataset[Any] | None = None, *, seed: int = 0, checkpoint: Path | None = None
+    ) -> Self:
+        """Sample new heads. With `val`, keep the latest that are within a point of the victim's accuracy on it."""
+        settings, examples, device = self.settings, as_examples(train), device_of(self.victim)
+        if not len(examples):
+            raise DataError("There are no training examples.")
+        size, iterations = min(settings.batch_size, len(examples)), settings.iterations_for(len(examples))
+        first = examples.batch(range(size)).to(device).inputs
+        self.domain.check(first)
+        logits, features = victim_outputs(self.victim, first, settings)
+        check_logits(logits, examples.labels)
+        with seeded(torch.device("cpu"), seed, 0):
+            heads = self.heads = Heads(features.shape[1], logits.shape[1], settings).to(device)
+
+        held_out = None if val is None else as_examples(val)
+        enough = accuracy(self.victim, held_out, size) - _TOLERANCE if held_out else 0.0
+        objective = BBCObjective(freeze(self.victim), heads, self.domain, settings, len(examples))
+        burn_in = round(settings.burn_in * iterations * settings.sghmc_steps)
+        outcome = fit(
+            heads,
+            examples,
+            objective,
+            SGHMC(
+                heads.parameters(),
+                lr=settings.sghmc_lr,
+                burn_in=burn_in,
+                friction=settings.friction,
+                scale=len(examples),
+            ),
+            Schedule(iterations, size * settings.heads, math.ceil(iterations / _VALIDATIONS)),
+            score=(lambda: min(accuracy(self, held_out, size), enough)) if held_out else None,
+            seed=seed,
+            checkpoint=checkpoint,
+            title="Fitting BBC",
+        )
+        if outcome.score is not None and outcome.score < enough:
+            log.warning("BBC loses over a point of validation accuracy. Try a higher correction_penalty.")
+        self.summary = asdict(outcome) | {"adversaries": objective.adversary_summary()}
+        del self.summary["score"]
+        self.eval()
+        return self
+
+    def weights(self) -> dict[str, Tensor]:
+        """The heads alone."""
+        return self._fitted_heads().state_dict()
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> Self:
+        """Take heads from `weights()` of a BBC with the same settings."""
+        _, features, classes = weights["first"].shape
+        with seeded(torch.device("cpu"), 0):
+            self.heads = Heads(features, classes, self.settings).to(device_of(self.victim))
+        self.heads.load_state_dict(weights)
+        self.eval()
+        return self
+
+    def _fitted_heads(self) -> Heads:
+        if self.heads is None:
+            raise UsageError("This BBC has no heads yet. Call fit() or load_weights() first.")
+        return self.heads

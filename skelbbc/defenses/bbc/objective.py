@@ -1,0 +1,145 @@
+"""BBC's training objective: the two samplers, and the three terms on their samples."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from skelbbc.core.domain import Domain
+from skelbbc.core.examples import Batch
+from skelbbc.core.losses import cross_entropy, label_logit
+from skelbbc.core.norms import per_example
+from skelbbc.core.sgld import sgld
+from skelbbc.defenses.bbc.heads import Heads, victim_outputs
+from skelbbc.defenses.bbc.settings import BBCSettings
+from skelbbc.training import Objective
+
+Outputs = tuple[Tensor, Tensor]  # the victim's logits and features, each (heads, examples, ·)
+
+
+class BBCObjective(Objective):
+    """Takes batches of `heads` equal parts. Each head learns from its own part and its own chains."""
+
+    def __init__(self, victim: nn.Module, heads: Heads, domain: Domain, settings: BBCSettings, examples: int) -> None:
+        super().__init__()
+        self.victim, self.heads, self.domain, self.settings, self.examples = victim, heads, domain, settings, examples
+
+    def losses(self, model: nn.Module, batch: Batch) -> Iterator[Tensor]:
+        settings = self.settings
+        inputs = self.domain.augment(batch.inputs) if settings.augment else batch.inputs
+        parts, labels = inputs.chunk(settings.heads), batch.labels.view(settings.heads, -1)
+        clean, negatives, adversaries = self._outputs(list(parts)), None, None
+        if settings.negative_weight:
+            negatives = self._outputs([self.sample_negatives(head, part) for head, part in enumerate(parts)])
+        if settings.adversary_weight:
+            moved = [self.sample_adversaries(head, part, labels[head]) for head, part in enumerate(parts)]
+            adversaries = self._outputs(moved)
+            self._record(torch.cat(moved), inputs, (adversaries[0].argmax(-1) != labels).flatten())
+        for _ in range(settings.sghmc_steps):  # the samples are constants now, so these steps touch only the heads
+            yield self.loss(labels, clean, negatives, adversaries)
+
+    def loss(self, labels: Tensor, clean: Outputs, negatives: Outputs | None, adversaries: Outputs | None) -> Tensor:
+        """Minus the weighted terms, plus the guards: a mean over examples, summed over heads.
+
+        Term 3's `−λ·d` is left out, as it does not depend on the heads.
+        """
+        settings, penalties = self.settings, []
+
+        def corrected(outputs: Outputs) -> Tensor:
+            correction = self.heads(outputs[1])
+            penalties.append(correction.square().sum(-1))
+            return outputs[0] + correction
+
+        logits = corrected(clean)
+        loss = settings.clean_weight * cross_entropy(logits, labels)
+        if negatives is not None:
+            pool = torch.mean if settings.negative_term == "mean" else torch.logsumexp
+            loss = loss + settings.negative_weight * (pool(corrected(negatives), -1) - pool(logits, -1))
+        if adversaries is not None:
+            moved = corrected(adversaries)
+            term = cross_entropy(moved, labels) if settings.adversary_term == "ce" else -label_logit(moved, labels)
+            loss = loss + settings.adversary_weight * term
+        loss = loss + settings.correction_penalty * torch.stack(penalties).mean(0)
+        return loss.mean(1).sum() + self.heads.prior_energy(settings.prior_scale) / self.examples
+
+    def sample_negatives(self, head: int, like: Tensor) -> Tensor:
+        """Continue some of this head's persistent chains on `log Σ_y exp g(x)[y]`; a few restart from noise."""
+        settings, name, count = self.settings, f"chains {head}", len(like)
+        if settings.restart == 1 or not settings.buffer:
+            return self._advance_negatives(head, self.domain.noise(like))
+        if name not in self.state:
+            self.state[name] = self.domain.noise(like[torch.arange(max(settings.buffer, count)) % count])
+        chains = self.state[name]
+        rows = torch.randperm(len(chains), device=like.device)[:count]
+        restarts = per_example(torch.rand(count, device=like.device) < settings.restart, like)
+        chains[rows] = self._advance_negatives(head, torch.where(restarts, self.domain.noise(like), chains[rows]))
+        return chains[rows]
+
+    def _advance_negatives(self, head: int, start: Tensor) -> Tensor:
+        settings = self.settings
+        gradient = self._gradient(head, lambda logits: logits.logsumexp(-1))
+        return self._chain(
+            start, start, gradient, settings.negative_steps, settings.negative_rate, settings.negative_noise
+        )
+
+    def sample_adversaries(self, head: int, clean: Tensor, labels: Tensor) -> Tensor:
+        """Chains on `g(x̃)[y] − λ·d(x, x̃)`, from a random perturbation of each example."""
+        settings = self.settings
+        if settings.adversary_class == "random":
+            labels = torch.randint_like(labels, self.heads.second.shape[-1])
+        distance = self.domain.distance(clean, settings.distance)
+        climb = self._gradient(head, lambda logits: label_logit(logits, labels))
+
+        def gradient(moved: Tensor) -> Tensor:
+            return climb(moved).sub(distance.value_and_gradient(moved)[1], alpha=settings.distance_weight)
+
+        start = clean + settings.start_radius * self.domain.unit * (2 * torch.rand_like(clean) - 1)
+        return self._chain(
+            start, clean, gradient, settings.adversary_steps, settings.adversary_rate, settings.adversary_noise
+        )
+
+    def _chain(
+        self, start: Tensor, clean: Tensor, gradient: Callable[[Tensor], Tensor], steps: int, rate: float, noise: float
+    ) -> Tensor:
+        domain = self.domain
+        return sgld(
+            domain.constrain(start, clean),
+            lambda moved: domain.constrain_gradient(gradient(moved), clean),
+            steps=steps,
+            rate=rate * domain.unit**2,
+            noise=noise,
+            max_drift=self.settings.max_drift * domain.unit,
+            constrain=lambda moved: domain.constrain(moved, clean),
+        )
+
+    def _gradient(self, head: int, density: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """The input gradient of `density` of the logits that this head's chains follow."""
+        settings = self.settings
+
+        def gradient(points: Tensor) -> Tensor:
+            points = points.detach().requires_grad_()
+            logits, features = victim_outputs(self.victim, points, settings)
+            each = logits + self.heads(features)
+            if settings.follow == "head":
+                followed = each[head]
+            else:  # averaged probabilities have no energy to follow, so those ensembles use their mean logits
+                followed = each.sum(0) if settings.ensemble == "logits" else each.mean(0)
+            return torch.autograd.grad(density(followed).sum(), points)[0]
+
+        return gradient
+
+    @torch.no_grad()
+    def _outputs(self, parts: list[Tensor]) -> Outputs:
+        logits, features = zip(*(victim_outputs(self.victim, part, self.settings) for part in parts), strict=True)
+        return torch.stack(logits), torch.stack(features)
+
+    def _record(self, moved: Tensor, clean: Tensor, wrong: Tensor) -> None:
+        measures = self.domain.sizes(moved, clean) | {"misclassified": wrong.double()}
+        self.state.update({f"adversary {name}": values.mean() for name, values in measures.items()})
+
+    def adversary_summary(self) -> dict[str, float]:
+        """The last iteration's adversaries: their mean sizes, and the share that the victim gets wrong."""
+        prefix = "adversary "
+        return {
+            name.removeprefix(prefix): float(value) for name, value in self.state.items() if name.startswith(prefix)
+        }
