@@ -1,0 +1,12 @@
+"""Run folders, and the workflows behind the commands. Each workflow returns the document that `--json` prints."""
+
+from skelbbc.runs.attacking import attack
+from skelbbc.runs.defending import defend
+from skelbbc.runs.demonstration import demo
+from skelbbc.runs.folder import Run
+from skelbbc.runs.listing import overview
+from skelbbc.runs.models import load_model
+from skelbbc.runs.rendering import render
+from skelbbc.runs.training import resume, train
+
+__all__ = ["Run", "attack", "defend", "demo", "load_model", "overview", "render", "resume", "train"]

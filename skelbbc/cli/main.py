@@ -1,0 +1,56 @@
+"""The `skelbbc` command, and how its failures end."""
+
+import signal
+import sys
+from typing import Any, NoReturn
+
+import click
+
+import skelbbc
+from skelbbc.cli.attack import attack
+from skelbbc.cli.defend import defend
+from skelbbc.cli.demo import demo
+from skelbbc.cli.options import Group
+from skelbbc.cli.render import render
+from skelbbc.cli.runs import runs
+from skelbbc.cli.train import train
+from skelbbc.core import progress
+from skelbbc.core.errors import SkelbbcError, reason
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo(message, err=True)
+    sys.exit(status)
+
+
+class _Top(Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            with progress.shown():
+                return super().invoke(ctx)
+        except KeyboardInterrupt:
+            _fail("Interrupted. Repeat the command to go on from the last checkpoint.", 130)
+        except SkelbbcError as error:
+            _fail(f"Error: {error}", error.exit_status)
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader has gone
+        except OSError as error:
+            _fail(f"Error: {error.filename2 or error.filename or 'Cannot read or write'}: {reason(error)}.", 1)
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "memory" not in str(error):
+                raise
+            _fail("Error: out of memory. Try a smaller --batch-size.", 1)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+
+@click.group(
+    "skelbbc",
+    cls=_Top,
+    commands=[demo, train, defend, attack, render, runs],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(skelbbc.__version__, prog_name="skelbbc")
+def main() -> None:
+    """Attack a skeleton action classifier, harden it without retraining, and measure the result."""

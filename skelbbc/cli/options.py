@@ -1,0 +1,59 @@
+"""Options and argument types that commands share."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from skelbbc.core.errors import choose
+
+
+class Group(click.Group):
+    """Lists its commands in the order given, and suggests the nearest for an unknown one."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if ctx.resilient_parsing:  # shell completion
+            return self.commands.get(cmd_name)
+        try:
+            return choose(self.name if ctx.parent and self.name else "command", cmd_name, self.commands)
+        except ValueError as error:
+            ctx.fail(str(error))
+
+
+def _pairs(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    if bad := [value for value in values if "=" not in value]:
+        raise click.BadParameter(f"'{bad[0]}' is not of the form key=value.")
+    return {key.strip().replace("-", "_"): value for key, value in (text.split("=", 1) for text in values)}
+
+
+def with_flags(settings: dict[str, Any], **flags: object) -> dict[str, Any]:
+    """The settings of `--set`, and those of the flags that were given."""
+    return settings | {name: value for name, value in flags.items() if value is not None}
+
+
+COUNT = click.IntRange(min=1)
+PATH = click.Path(path_type=Path)
+
+run = click.option("--run", type=PATH, metavar="DIR", help="The run folder.  [default: the newest under ./runs]")
+new_run = click.option("--run", type=PATH, metavar="DIR", help="The run folder.  [default: a new one under ./runs]")
+moved_data = click.option("--data", metavar="NAME|PATH", help="Where the run's dataset is now, if it has moved.")
+seed = click.option(
+    "--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="Seeds all random choices.  [default: 0]"
+)
+device = click.option("--device", default="auto", metavar="NAME", help="cpu, cuda or cuda:N.  [default: a GPU if any]")
+batch_size = click.option("--batch-size", type=COUNT, help="Clips in each pass through the model.  [default: 32]")
+settings = click.option(
+    "--set", "settings", multiple=True, callback=_pairs, metavar="KEY=VALUE", help="A setting with no flag. Repeatable."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document in place of the table.")
+bbc_recipe = click.option(
+    "--recipe",
+    default="paper",
+    metavar="paper|authors",
+    help="BBC as its paper prints it, or as its authors' program runs it.  [default: paper]",
+)
+iterations = click.option("--iterations", type=COUNT, help="BBC's iterations.  [default: 50, or fewer on tiny data]")
+heads = click.option("--heads", type=COUNT, help="BBC's heads.  [default: 5]")

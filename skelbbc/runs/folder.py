@@ -1,0 +1,160 @@
+"""The run folder: what is in it, and how runs and their models are found."""
+
+import re
+import secrets
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from skelbbc.attacks import ResultFolder
+from skelbbc.core.errors import DataError, UsageError, choose
+from skelbbc.core.files import Format, is_locked
+from skelbbc.core.progress import log
+from skelbbc.datasets import Store, open_data
+
+RUN_FORMAT, MODEL_FORMAT = Format("run", 1), Format("model", 1)
+ROOT = Path("runs")
+VICTIM = "victim"
+_RENDERS = "renders"
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """One model of a run. Its record is written when fitting starts, and gains `finished` when the weights are in."""
+
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def record_file(self) -> Path:
+        return self.path / "model.json"
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "weights.safetensors"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.pt"
+
+    @property
+    def attacks_folder(self) -> Path:
+        return self.path / "attacks"
+
+    def read(self) -> dict[str, Any]:
+        return MODEL_FORMAT.read_json(self.record_file, required=("kind", "parent", "seed", "settings", "finished"))
+
+    def write(self, record: dict[str, Any]) -> None:
+        MODEL_FORMAT.write_json(self.record_file, record)
+
+    @property
+    def finished(self) -> bool:
+        return self.record_file.exists() and self.read()["finished"] is not None
+
+    def attacks(self) -> list[ResultFolder]:
+        """The finished attacks, the newest last."""
+        results = [ResultFolder(record.parent) for record in self.attacks_folder.glob("*/attack.json")]
+        return sorted(results, key=lambda result: result.read_record()["finished"])
+
+
+class Run:
+    """A victim, its defences and the attacks on them."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        if not (self.path / "run.json").is_file():
+            cause = "this is not a run: it has no run.json" if self.path.exists() else "there is no such run"
+            raise DataError(f"{self.path}: {cause}. `skelbbc runs` lists the runs.")
+        self.record = RUN_FORMAT.read_json(self.path / "run.json", required=("created", "job", "data"))
+        self.job: dict[str, Any] = self.record["job"]
+
+    @classmethod
+    def create(cls, path: Path | None, record: dict[str, Any]) -> "Run":
+        """At `path`, or under `./runs` with a name of its own."""
+        if path is None:
+            title = re.sub(r"[^\w-]+", "-", f"{record['job']['classifier']}-{record['data']['name']}")
+            path = ROOT / f"{time.strftime('%Y%m%d-%H%M%S')}-{title}-{secrets.token_hex(2)}"
+        elif path.exists() and (not path.is_dir() or any(path.glob("[!.]*"))):
+            raise DataError(f"{path}: this is neither a run nor an empty folder. Name a new folder.")
+        RUN_FORMAT.write_json(path / "run.json", {"created": time.time(), **record})
+        return cls(path)
+
+    @classmethod
+    def open(cls, path: "Run | str | Path | None" = None) -> "Run":
+        """The given run, or the newest under `./runs`."""
+        if isinstance(path, Run):
+            return path
+        if path is not None:
+            run = cls(path)
+        elif runs := list_runs():
+            run = runs[-1]
+        else:
+            raise DataError(f"{ROOT.absolute()}: there is no run here. Make one with `skelbbc train`, or give --run.")
+        log.info("Run: %s", run.path)
+        return run
+
+    @property
+    def renders(self) -> Path:
+        return self.path / _RENDERS
+
+    def model(self, name: str) -> ModelFolder:
+        if not re.fullmatch(r"\w[\w+.-]{0,63}", name) or name.lower() in (_RENDERS, "run.json"):
+            raise UsageError(f"A model cannot be named '{name}'. Use up to 64 letters, digits and + - _ signs.")
+        return ModelFolder(self.path / name)
+
+    def all_models(self) -> list[ModelFolder]:
+        return [ModelFolder(record.parent) for record in sorted(self.path.glob("*/model.json"))]
+
+    def models(self, names: tuple[str, ...] = ()) -> list[ModelFolder]:
+        """The named models, or all finished ones from the oldest to the newest."""
+        known = {model.name: model for model in self.all_models()}
+        if not self.model(VICTIM).finished:
+            raise DataError(
+                f"{self.path}: its victim is not trained yet. Go on with `skelbbc train --run {self.path}`."
+            )
+        models = [choose("model", name, known) for name in dict.fromkeys(names or known)]
+        for model in models:
+            if not model.finished:
+                message = f"{model.path}: this model is not fitted yet. Repeat the command that started it."
+                if names:
+                    raise DataError(message)
+                log.warning(message)
+        return sorted((model for model in models if model.finished), key=lambda model: model.read()["finished"])
+
+    @property
+    def status(self) -> str:
+        """`running`, `unfinished` or `done`, as far as training and fitting go."""
+        planned = [VICTIM, *([self.job["defense"]["kind"]] if self.job["defense"] else [])]
+        waiting = [model for model in (*map(self.model, planned), *self.all_models()) if not model.finished]
+        if any(is_locked(model.path) for model in waiting):
+            return "running"
+        return "unfinished" if waiting else "done"
+
+    def data(self, source: str | Path | None = None) -> Store:
+        """The run's dataset. It is prepared again if its store is gone; `source` says where it has moved to."""
+        stored = self.record["data"]
+        if source is None:
+            source = Path(stored["store"]) if Path(stored["store"]).exists() else stored["source"]
+            if Path(source).is_absolute() and not Path(source).exists():
+                raise DataError(f"{source}: the data of {self.path} is no longer here. Say where it is with --data.")
+        store = open_data(source)
+        if store.fingerprint != stored["fingerprint"]:
+            raise DataError(
+                f"{source}: these are not the clips that {self.path} was trained on. Give those with --data."
+            )
+        return store
+
+
+def list_runs(root: Path = ROOT) -> list[Run]:
+    """The runs under `root`, the newest last. One that cannot be read is reported and left out."""
+    runs = []
+    for record in root.glob("*/run.json"):
+        try:
+            runs.append(Run(record.parent))
+        except DataError as error:
+            log.warning("Skipping %s", error)
+    return sorted(runs, key=lambda run: run.record["created"])

@@ -1,0 +1,110 @@
+"""Putting models into a run, and getting them out."""
+
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from skelbbc import classifiers
+from skelbbc.core.errors import DataError, UsageError, reason
+from skelbbc.core.files import locked
+from skelbbc.core.models import accuracy
+from skelbbc.core.progress import log
+from skelbbc.core.weights import Weights, fingerprint, read_weights, write_weights
+from skelbbc.datasets import Store
+from skelbbc.defenses import BBC, BBCSettings
+from skelbbc.motion import MotionDomain
+from skelbbc.runs.folder import VICTIM, ModelFolder, Run
+from skelbbc.training.loop import Diverged
+
+Fitted = tuple[nn.Module, Weights, dict[str, Any]]  # a model, the weights to keep, and notes on its training
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise UsageError(f"Unknown device '{name}'. Use auto, cpu, cuda or cuda:N.")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"There is no device '{name}': torch sees {torch.cuda.device_count()} GPUs. Use --device cpu.")
+    return device
+
+
+def add_model(
+    folder: ModelFolder, plan: dict[str, Any], store: Store, fit: Callable[[], Fitted], batch_size: int
+) -> None:
+    """Fit, measure and store the model that `plan` describes, unless that has been done. Safe to kill and repeat."""
+    with locked(folder.path):
+        if folder.record_file.exists():
+            if any(folder.read().get(key) != value for key, value in plan.items()):
+                raise UsageError(
+                    f"{folder.path}: the run has a model of this name with other settings. Give this one a --name."
+                )
+            if folder.finished:
+                log.info("%s is already fitted with these settings.", folder.path)
+                return
+        record = {**plan, "threshold": None, "finished": None}
+        folder.write(record)
+        try:
+            model, weights, training = fit()
+        except Diverged:
+            shutil.rmtree(folder.path, ignore_errors=True)
+            raise
+        splits = {name: store.split(name) for name in ("val", "test")}
+        metrics = {
+            name: {"count": len(part), "clean_accuracy": accuracy(model, part, batch_size) if part else None}
+            for name, part in splits.items()
+        }
+        write_weights(folder.weights, weights)
+        done = {"weights": fingerprint(weights), "training": training, "metrics": metrics, "finished": time.time()}
+        folder.write(record | done)
+        folder.checkpoint.unlink(missing_ok=True)
+
+
+def load_model(run: Run | str | Path | None = None, name: str = VICTIM, device: str = "cpu") -> nn.Module:
+    """A model of a run, in eval mode. Its dataset is not needed."""
+    run = Run.open(run)
+    (folder,) = run.models((name,))
+    record, data, weights = folder.read(), run.record["data"], read_weights(folder.weights)
+    if fingerprint(weights) != record["weights"]:
+        raise DataError(f"{folder.weights}: these are not the weights that were stored here; the file has changed.")
+    domain = MotionDomain.from_description(data["domain"])
+    model: nn.Module
+    if record["parent"] is None:
+        shape = {"axes": data["shape"][-1], "size": run.job["size"]}
+        model, _ = classifiers.load(folder.weights, record["kind"], domain.skeleton, len(data["classes"]), **shape)
+    elif record["kind"] == BBC.kind:
+        try:
+            settings = BBCSettings(**record["settings"])
+        except TypeError as error:
+            raise DataError(f"{folder.record_file}: cannot use these settings ({reason(error)}).") from None
+        model = BBC(load_model(run, record["parent"]), domain, settings).load_weights(weights)
+    else:
+        raise DataError(f"{folder.record_file}: this skelbbc knows no defence '{record['kind']}'. Upgrade skelbbc.")
+    return model.to(pick_device(device))
+
+
+def identity(run: Run, folder: ModelFolder) -> list[dict[str, Any]]:
+    """All that decides a model's outputs: its weights and settings, and its ancestors'."""
+    record = folder.read()
+    ancestors = identity(run, run.model(record["parent"])) if record["parent"] else []
+    return [*ancestors, {key: record[key] for key in ("kind", "settings", "weights")}]
+
+
+def report(run: Run, models: dict[str, dict[str, Any]], **more: Any) -> dict[str, Any]:
+    """The document that a workflow returns, and that `--json` prints."""
+    data = run.record["data"]
+    return {"run": str(run.path), "data": data["name"], "synthetic": data["synthetic"], **more, "models": models}
+
+
+def clean_report(run: Run, names: tuple[str, ...] = ()) -> dict[str, Any]:
+    metrics = {model.name: model.read()["metrics"] for model in run.models(names)}
+    return report(run, {name: found["test"] | {"val": found["val"]} for name, found in metrics.items()}, split="test")
