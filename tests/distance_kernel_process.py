@@ -16,7 +16,7 @@ def launch(case):
     """The public call, with the kernel in place of the tensor version."""
     from skelbbc.motion.distance_triton import FusedDistance
 
-    with mock.patch.object(distance, "_TensorDistance", FusedDistance):
+    with mock.patch.object(distance, "TensorDistance", FusedDistance):
         return distance.MotionDistance(case.clean, case.skeleton, **case.weights).value_and_gradient(case.moved)
 
 

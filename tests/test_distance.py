@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skelbbc.core.errors import DataError, UsageError
-from skelbbc.motion import distance
+from skelbbc.motion import distance, distance_tensors
 from skelbbc.motion.distance import MotionDistance, motion_distance
 from skelbbc.motion.layouts import NTU
 
@@ -79,7 +79,7 @@ def test_half_precision_is_computed_in_float32():
 def test_chunks_of_unequal_size_with_and_without_gaps(monkeypatch):
     case = random_case(clips=7)
     case.clean[4, 1, 3:5] = 0
-    monkeypatch.setattr(distance, "_CHUNK_BYTES", 3 * case.clean[0].nbytes)
+    monkeypatch.setattr(distance_tensors, "_CHUNK_BYTES", 3 * case.clean[0].nbytes)
     assert_matches_formula(case, *evaluate(case), 1e-5)
 
 

@@ -59,7 +59,7 @@ def test_the_kernel_compiles_for_sm90_without_atomics(compiled, name):
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", KERNEL_CASES)
 def test_the_kernel_matches_the_formula_on_a_gpu(monkeypatch, name):
-    monkeypatch.delattr(distance, "_TensorDistance")
+    monkeypatch.delattr(distance, "TensorDistance")
     case = KERNEL_CASES[name].to("cuda")
     found = MotionDistance(case.clean, case.skeleton, **case.weights).value_and_gradient(case.moved)
     assert_matches_formula(case, *found, tolerance=1e-5)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from skelbbc.motion.kinematics import presence, unbroken
+from skelbbc.motion.kinematics import difference_stencils, presence
 from skelbbc.motion.skeleton import Skeleton
 
 _TILE = 1024  # coordinates per program, padding included
@@ -143,18 +143,10 @@ def _neighbours(skeleton: Skeleton, device: torch.device) -> Tensor:
 
 @lru_cache(maxsize=64)
 def _stencils(orders: tuple[float, ...], device: torch.device) -> Tensor:
-    """A frame's row of Σ_k w_k·D_kᵀ·mask_k·D_k, for each pattern of presence around it (bit i for tap i).
+    """The stencils, with taps that weigh differences from the middle frame, so that a steady offset cancels exactly.
 
-    The taps weigh differences from the middle frame, so that a steady offset cancels exactly. The middle tap
-    therefore holds the sum of the row, which is w_0.
+    The middle tap therefore holds the sum of the row, which is w_0.
     """
-    reach = len(orders) - 1
-    taps = torch.arange(2 * reach + 1, device="cpu")
-    present = (torch.arange(2 ** len(taps), device="cpu")[:, None] >> taps) % 2 == 1
-    identity = (taps[:, None] == taps).double()
-    rows = torch.zeros_like(present, dtype=torch.float64)
-    for order, weight in enumerate(orders):
-        difference = identity.diff(n=order, dim=0)
-        rows += weight * (unbroken(present, order) * difference[:, reach]) @ difference
-    rows[:, reach] = orders[0]
+    rows = difference_stencils(orders)
+    rows[:, len(orders) - 1] = orders[0]
     return rows.to(device, torch.float32)

@@ -34,6 +34,22 @@ def time_difference(clips: Tensor, present: Tensor, order: int) -> Tensor:
     return torch.diff(clips, n=order, dim=-3) * unbroken(present, order)[..., None, None]
 
 
+def difference_stencils(weights: tuple[float, ...]) -> Tensor:
+    """A frame's row of Σ_k weights[k]·D_kᵀ·mask_k·D_k in float64, for each pattern of presence around that frame.
+
+    With R the highest order, a row has 2·R + 1 taps, and bit i of its number says that the frame at tap i is present.
+    """
+    reach = len(weights) - 1
+    taps = torch.arange(2 * reach + 1, device="cpu")
+    present = (torch.arange(2 ** len(taps), device="cpu")[:, None] >> taps) % 2 == 1
+    identity = (taps[:, None] == taps).double()
+    rows = torch.zeros_like(present, dtype=torch.float64)
+    for order, weight in enumerate(weights):
+        difference = identity.diff(n=order, dim=0)
+        rows += weight * (unbroken(present, order) * difference[:, reach]) @ difference
+    return rows
+
+
 def body_heights(clips: Tensor) -> Tensor:
     """The longest side of each present pose's bounding box, which a body keeps when it lies down."""
     poses = clips[presence(clips)]
