@@ -11,7 +11,7 @@ from skelbbc.motion.graph import adjacency, hops
 # Each block's width and stride in time, and the dropout.
 SIZES = {
     "full": ((64, 64, 64, 64, 128, 128, 128, 256, 256, 256), (1, 1, 1, 1, 2, 1, 1, 2, 1, 1), 0.5),
-    "small": ((16, 32, 64, 64), (1, 2, 2, 1), 0.0),
+    "small": ((16, 32, 32, 64), (2, 2, 1, 1), 0.0),
     "tiny": ((16, 24, 48), (2, 2, 1), 0.0),
 }
 TAPS = 9

@@ -1,9 +1,14 @@
+import itertools
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
+import scipy.io
 import torch
 from hypothesis import settings
+
+from skelbbc.motion import MotionDomain, Skeleton
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -35,3 +40,36 @@ def data_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SKELBBC_DATA", str(home))
         yield home
+
+
+@pytest.fixture
+def domain():
+    """A five-joint body whose unit is 1, with a child listed before its parent."""
+    skeleton = Skeleton("five", ("a", "b", "c", "d", "e"), (1, -1, 1, 2, 1), center=1, trunk=(1, 2))
+    return MotionDomain(skeleton, body_height=6.0)
+
+
+@pytest.fixture(scope="session")
+def write_mat():
+    """Writes a synthetic clip in UTD-MHAD's layout, whose action decides which joint swings."""
+
+    def write(folder, action=1, subject=1, trial=1, frames=12, edit=lambda joints: joints):
+        random = np.random.default_rng([action, subject, trial])
+        joints = np.zeros((20, 3, frames)) + np.array([-0.3, 0, 3])[:, None] + random.normal(0, 0.01, (20, 3, frames))
+        joints[:, 1] += np.linspace(0.7, -0.9, 20)[:, None]
+        joints[4 * action % 20, 0] += 0.4 * np.sin(np.linspace(0, 6, frames))
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / f"a{action}_s{subject}_t{trial}_skeleton.mat"
+        scipy.io.savemat(path, {"d_skel": edit(joints)}, do_compression=True)
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def clip_folder(tmp_path_factory, write_mat):
+    """Three actions by three subjects, two of them training subjects, four times each."""
+    folder = tmp_path_factory.mktemp("clips")
+    for key in itertools.product((1, 2, 3), (1, 2, 3), (1, 2, 3, 4)):
+        write_mat(folder, *key)
+    return folder

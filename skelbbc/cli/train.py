@@ -12,7 +12,7 @@ from skelbbc.cli import options, output
 @click.option("--classifier", default="stgcn", metavar="NAME", help="The victim's backbone.  [default: stgcn]")
 @click.option("--size", metavar="full|small|tiny", help="[default: full on a GPU and for NTU, else small]")
 @click.option("--weights", type=options.PATH, metavar="FILE", help="Take the victim from this file; do not train it.")
-@click.option("--epochs", type=options.COUNT, help="The victim's epochs.  [default: 100]")
+@click.option("--epochs", type=options.COUNT, help="The victim's epochs.  [default: 120]")
 @click.option("--defense", default="bbc", metavar="bbc|none", help="What to fit behind the victim.  [default: bbc]")
 @options.bbc_recipe
 @options.iterations

@@ -21,7 +21,7 @@ _WARM_UP = 0.1  # the share of training over which the rate rises
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings:
-    epochs: int = 100
+    epochs: int = 120
     batch_size: int = 32
     optimizer: Literal["adamw", "sgd"] = "adamw"  # SGD has Nesterov momentum 0.9
     lr: float = 0.01  # the peak, between a linear warm-up and a cosine decay
