@@ -16,7 +16,7 @@ from skelbbc.core.settings import changed, validate
 from skelbbc.motion import MotionDistance, MotionDomain
 from skelbbc.motion.kinematics import presence
 
-RECIPES: dict[str, dict[str, object]] = {"default": {}, "authors": {"loss": "ce"}}
+RECIPES: dict[str, dict[str, object]] = {"default": {}, "authors": {"loss": "ce", "rate": 0.01, "max_step": 0.005}}
 
 _POSITION, _ACCELERATION, _BONES = 0.4, 0.18 * 30**4, 0.42  # the second difference is per 1/30 s, squared
 _TRUNK, _LIMBS = 0.04, 0.02
@@ -38,8 +38,8 @@ class SMART(Attack):
     top: int = 3  # the N of anything-but-n
     target: int | None = None  # for `specified`; None draws a wrong class for each clip
     loss: Loss = "margin"  # `ce` is the published form, which stalls on large logits
-    rate: float = 0.01  # in the domain's units, like `max_step`
-    max_step: float = 0.005
+    rate: float = 0.04  # in the domain's units, like `max_step`; both are 4 times the published ones
+    max_step: float = 0.02
     class_weight: float = 0.6  # the perceptual loss gets the rest
 
     def __post_init__(self) -> None:

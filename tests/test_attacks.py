@@ -76,8 +76,8 @@ def test_smarts_perceptual_gradient_is_that_of_the_published_loss(domain, clips,
     torch.testing.assert_close(SMART(domain).perceptual_gradient(clean)(moved.detach()), expected, atol=1e-7, rtol=1e-7)
 
 
-@pytest.mark.parametrize("recipe", ["default", "authors"])
-def test_smart_follows_the_published_update(domain, clips, recipe):
+@pytest.mark.parametrize("loss", ["margin", "ce"])
+def test_smart_follows_the_published_update(domain, clips, loss):
     model, clean = linear(4).double(), clips.double()
     labels, moved = model(clean).argmax(1), clean
     for _ in range(4):
@@ -88,7 +88,7 @@ def test_smart_follows_the_published_update(domain, clips, recipe):
         )
         moved = moved - (0.01 * (0.6 * push + 0.4 * pull)).renorm(2, 0, 0.005).view_as(clean)
 
-    result = SMART.recipe(recipe, domain, steps=4)(model, clean, labels)
+    result = SMART.recipe("authors", domain, steps=4, loss=loss)(model, clean, labels)
 
     assert (~result.success).sum() > 12
     torch.testing.assert_close(result.adversarial[~result.success], moved[~result.success], atol=1e-6, rtol=0)

@@ -84,7 +84,7 @@ def test_the_loss_is_the_three_terms_and_the_guards(domain, victim, negative_ter
 
 def test_adversaries_are_near_varied_and_held_by_the_distance(domain, victim, examples):
     clean, labels = examples.inputs, examples.labels
-    held, free = (objective_for(victim, domain, distance_weight=weight, max_drift=1) for weight in (100, 0))
+    held, free = (objective_for(victim, domain, distance_weight=weight, max_drift=1) for weight in (1e4, 0))
 
     first, second = (held.sample_adversaries(0, clean, labels) for _ in range(2))
 
@@ -98,7 +98,13 @@ def test_adversaries_are_near_varied_and_held_by_the_distance(domain, victim, ex
 def test_chains_climb_their_own_logit_or_a_random_one(domain, victim, examples):
     def gain(adversary_class):
         sampler = objective_for(
-            victim, domain, adversary_class=adversary_class, distance_weight=0, adversary_rate=0.1, adversary_noise=0
+            victim,
+            domain,
+            adversary_class=adversary_class,
+            distance_weight=0,
+            adversary_rate=0.1,
+            start_radius=0,
+            adversary_noise=0,
         )
         moved = sampler.sample_adversaries(0, examples.inputs, examples.labels)
         return (sampler.victim(moved) - sampler.victim(examples.inputs))[range(48), examples.labels]
@@ -109,7 +115,7 @@ def test_chains_climb_their_own_logit_or_a_random_one(domain, victim, examples):
 
 @pytest.mark.parametrize(("restart", "persists"), [(0.0, True), (1.0, False)])
 def test_negative_chains_climb_the_energy_and_persist_unless_they_restart(domain, victim, examples, restart, persists):
-    sampler = objective_for(victim, domain, restart=restart, buffer=48)
+    sampler = objective_for(victim, domain, restart=restart, buffer=48, negative_rate=0.5, negative_noise=0.01)
     energies = [sampler.victim(sampler.sample_negatives(0, examples.inputs)).logsumexp(1).mean() for _ in range(6)]
 
     start = sampler.victim(domain.noise(examples.inputs)).logsumexp(1).mean()
@@ -131,13 +137,38 @@ def test_the_victim_stays_bit_identical(domain, examples):
 
 
 OPTIONS = {
-    "heads": 1, "head": "authors", "features": "latent", "ensemble": "logits", "iterations": 2, "batch_size": 5,
-    "augment": False, "clean_weight": 0, "negative_weight": 0, "adversary_weight": 0, "follow": "ensemble",
-    "negative_term": "logsumexp", "negative_steps": 0, "negative_rate": 0.001, "negative_noise": 0.3,
-    "buffer": 0, "restart": 0.9, "adversary_term": "ce", "adversary_class": "random", "adversary_steps": 0,
-    "adversary_rate": 0.1, "adversary_noise": 2, "start_radius": 1, "distance": "authors", "distance_weight": 0,
-    "sghmc_steps": 1, "sghmc_lr": 0.1, "friction": 1, "burn_in": 1,
-    "max_drift": 1, "correction_penalty": 0, "prior_scale": 0.1,
+    "heads": 1,
+    "head": "authors",
+    "features": "latent",
+    "ensemble": "logits",
+    "iterations": 2,
+    "batch_size": 5,
+    "augment": False,
+    "clean_weight": 0,
+    "negative_weight": 0,
+    "adversary_weight": 0,
+    "follow": "ensemble",
+    "negative_term": "logsumexp",
+    "negative_steps": 0,
+    "negative_rate": 0.001,
+    "negative_noise": 0.3,
+    "buffer": 0,
+    "restart": 0.9,
+    "adversary_term": "ce",
+    "adversary_class": "random",
+    "adversary_steps": 0,
+    "adversary_rate": 0.1,
+    "adversary_noise": 2,
+    "start_radius": 1,
+    "distance": "authors",
+    "distance_weight": 0,
+    "sghmc_steps": 1,
+    "sghmc_lr": 0.1,
+    "friction": 1,
+    "burn_in": 1,
+    "max_drift": 1,
+    "correction_penalty": 0,
+    "prior_scale": 0.1,
 }
 
 

@@ -33,19 +33,19 @@ class BBCSettings:
 
     negative_term: Literal["mean", "logsumexp"] = "mean"
     negative_steps: int = 10
-    negative_rate: float = 0.5
-    negative_noise: float = 0.01
+    negative_rate: float = 0.05**2 / 2  # ε²/2
+    negative_noise: float = 1.0
     buffer: int = 100  # persistent chains for each head
     restart: float = 0.05
 
     adversary_term: Literal["logit", "ce"] = "logit"
     adversary_class: Literal["own", "random"] = "own"  # the logit that a chain climbs; the term keeps the true label
     adversary_steps: int = 10
-    adversary_rate: float = 0.005
-    adversary_noise: float = 0.1
-    start_radius: float = 0.05
+    adversary_rate: float = 0.01**2 / 2
+    adversary_noise: float = 1.0
+    start_radius: float = 0.1
     distance: Recipe = "paper"
-    distance_weight: float = 2000.0  # λ
+    distance_weight: float = 4e5  # λ, large because the distance is a mean over all joints and frames
 
     sghmc_steps: int = 30
     sghmc_lr: float = 0.01
@@ -97,7 +97,6 @@ RECIPES: dict[str, dict[str, object]] = {
         "adversary_term": "ce",
         "adversary_rate": 2.0,
         "adversary_noise": 0.005,
-        "start_radius": 0.1,
         "distance": "authors",
         "distance_weight": 1.0,
         "sghmc_lr": 0.001,
