@@ -33,7 +33,7 @@ class BBCSettings:
 
     negative_term: Literal["mean", "logsumexp"] = "mean"
     negative_steps: int = 10
-    negative_rate: float = 0.05**2 / 2  # ε²/2
+    negative_rate: float = 0.00125  # ε²/2, with ε = 0.05
     negative_noise: float = 1.0
     buffer: int = 100  # persistent chains for each head
     restart: float = 0.05
@@ -41,7 +41,7 @@ class BBCSettings:
     adversary_term: Literal["logit", "ce"] = "logit"
     adversary_class: Literal["own", "random"] = "own"  # the logit that a chain climbs; the term keeps the true label
     adversary_steps: int = 10
-    adversary_rate: float = 0.01**2 / 2
+    adversary_rate: float = 0.00005  # ε = 0.01
     adversary_noise: float = 1.0
     start_radius: float = 0.1
     distance: Recipe = "paper"
