@@ -4,14 +4,11 @@ python benchmarks/distance.py [--device cuda] [--repeats 100] [--threads 1]
 """
 
 import argparse
-import platform
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
+from timing import hardware, race
 from torch import Tensor
 
 from skelbbc.motion.distance import MotionDistance, motion_distance
@@ -71,29 +68,6 @@ def contests(clean: Tensor, moved: Tensor, gaps: bool) -> dict[str, tuple[Step, 
         ),
         "chain": (lambda: differentiate(plain, moved), lambda: fused.value_and_gradient(moved)),
     }
-
-
-def race(steps: tuple[Step, Step], repeats: int, device: torch.device) -> list[float]:
-    """Median milliseconds of each step. They take turns, so that both meet the same load on the machine."""
-    wait = partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
-    times: list[list[float]] = [[] for _ in steps]
-    for _ in range(repeats):
-        for step, record in zip(steps, times, strict=True):
-            wait()
-            start = time.perf_counter()
-            step()
-            wait()
-            record.append(1000 * (time.perf_counter() - start))
-    return [statistics.median(record) for record in times]
-
-
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.processor() or platform.machine())}, {torch.get_num_threads()} thread(s)"
 
 
 def main() -> None:

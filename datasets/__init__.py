@@ -1,6 +1,23 @@
 """File formats, named datasets and the store."""
 
-from skelbbc.datasets.sources import data_home, open_data
+from skelbbc.datasets.exporting import export
+from skelbbc.datasets.fetching import fetch
+from skelbbc.datasets.options import DataOptions
+from skelbbc.datasets.reports import describe, overview
+from skelbbc.datasets.sources import data_home, open_data, prepare
 from skelbbc.datasets.store import Clip, Description, Store, write_store
 
-__all__ = ["Clip", "Description", "Store", "data_home", "open_data", "write_store"]
+__all__ = [
+    "Clip",
+    "DataOptions",
+    "Description",
+    "Store",
+    "data_home",
+    "describe",
+    "export",
+    "fetch",
+    "open_data",
+    "overview",
+    "prepare",
+    "write_store",
+]

@@ -1,18 +1,31 @@
-"""From what a user names with `--data` to a store, preparing it on first use."""
+"""From what a user names to a store: finding a prepared one, or recognising raw data and preparing it."""
 
 import os
 import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import h5py
 import platformdirs
 
 from skelbbc.core.errors import DataError, UsageError, suggestion
 from skelbbc.core.files import digest
-from skelbbc.datasets import synthetic, utd_mhad
-from skelbbc.datasets.prepare import assign_splits, prepare_clip, steps
-from skelbbc.datasets.store import FORMAT, Clip, Description, Store, write_store
+from skelbbc.core.progress import log
+from skelbbc.datasets import own, preprocessed, synthetic
+from skelbbc.datasets.building import Plan, build, refuse_damage
+from skelbbc.datasets.entries import CLIPS, Entry, scan
+from skelbbc.datasets.labels import find_manifest
+from skelbbc.datasets.named import NAMED, how_to_get
+from skelbbc.datasets.options import LABELLING, READING, DataOptions
+from skelbbc.datasets.shaping import Shaper, complete
+from skelbbc.datasets.store import FORMAT, Clip, Description, Store
 from skelbbc.motion import NTU
 from skelbbc.motion.resample import FRAMES
+
+VERSION = 1  # of the preparation: raise it when the same files and options would give other clips
+_NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 
 def data_home() -> Path:
@@ -20,54 +33,181 @@ def data_home() -> Path:
     return Path(os.environ.get("SKELBBC_DATA") or platformdirs.user_data_dir("skelbbc", appauthor=False)).expanduser()
 
 
-def open_data(source: str | Path) -> Store:
-    """Open `synthetic`, a store by name, a store file, or a folder of raw data.
+def replaced_stores() -> Path:
+    """Where a store goes, under its fingerprint, when its name is prepared anew."""
+    return data_home() / "replaced"
+
+
+def _locate(source: str | Path) -> tuple[str | None, Path]:
+    """The name that `source` could be, and its path."""
+    name = source if isinstance(source, str) and _NAME.fullmatch(source) else None
+    named = data_home() / f"{name}.h5"
+    return name, named if name and named.is_file() else Path(source).expanduser()
+
+
+def is_prepared(source: str | Path) -> bool:
+    """Whether `source` is a store, and not raw data."""
+    return _is_store(_locate(source)[1])
+
+
+def open_data(source: str | Path, options: DataOptions | None = None, *, strict: bool = False) -> Store:
+    """Open `synthetic`, a store by name, a store file, or raw data, which is prepared on first use.
 
     A name wins over a path that is spelt the same; `./name` is always the path.
     """
-    is_name = isinstance(source, str) and re.fullmatch(r"[\w-]+", source)
-    if is_name and source == "synthetic":
-        return _synthetic()
-    if is_name and (named := data_home() / f"{source}.h5").is_file():
-        return Store(named)
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return _raw_folder(path)
-    if path.suffix.lower() == ".mat" and path.exists():
-        raise DataError(f"{path}: this is a single clip. Give the folder that holds the whole dataset.")
-    if path.exists():
+    options = options or DataOptions()
+    name, path = _locate(source)
+    if name == "synthetic":
+        options.only("synthetic motion", "frames")
+        key = digest([FORMAT.version, VERSION, synthetic.VERSION, options.given])
+        return _current(data_home() / "cache" / f"synthetic-{key}.h5", key, lambda: _synthetic(options))
+    if name in NAMED and not path.exists():
+        raise DataError(f"{name} is not prepared. {how_to_get(name)}")
+    if name and not path.exists() and not path.suffix:
+        names = {"synthetic", *NAMED, *(store.stem for store in data_home().glob("*.h5"))}
+        raise UsageError(f"'{source}' is neither a dataset's name nor a file or folder. {suggestion(name, names)}")
+    if _is_store(path):
+        options.only(f"{source}, which is prepared already. Give it to `skelbbc data prepare`, with the raw data")
         return Store(path)
-    if not is_name:
-        raise DataError(f"{path}: there is no such file or folder.")
-    if source == "utd-mhad":
-        raise DataError("UTD-MHAD is not included. Unpack its publisher's Skeleton.zip, and give that folder's path.")
-    names = {"synthetic", "utd-mhad", *(store.stem for store in data_home().glob("*.h5"))}
-    raise UsageError(f"'{source}' is neither a dataset's name nor a file or folder. {suggestion(str(source), names)}")
+
+    entries = _entries([path], options)
+    known, key = _recognise(entries, options), _key(None, entries, options)
+    name = known or re.sub(r"[^\w.+-]+", "-", path.resolve().stem)[:60].strip(".") or "data"
+    strict = strict or known == "utd-mhad"  # small and complete: `data prepare` can skip a clip on purpose
+    target = data_home() / "cache" / f"{name}-{key}.h5"
+    return _current(target, key, lambda: _plan(name, known, path, entries, options), strict=strict)
 
 
-def _cache(name: str, content: object) -> Path:
-    return data_home() / "cache" / f"{name}-{digest([FORMAT.version, steps(FRAMES), content])}.h5"
+def prepare(
+    name: str,
+    paths: str | Path | Sequence[str | Path],
+    options: DataOptions | None = None,
+    *,
+    store_as: str | None = None,
+    strict: bool = False,
+    workers: int | None = None,
+) -> Store:
+    """Make the store `name`, or `store_as`, from folders, archives or files. A known name selects that set's rules.
+
+    Damaged clips are skipped and counted, unless `strict`. The same call resumes a stopped job.
+    """
+    options, name = options or DataOptions(), name.lower() if name.lower() in NAMED else name
+    for chosen in (name, store_as or name):
+        if not _NAME.fullmatch(chosen) or chosen == "synthetic":
+            raise UsageError(f"A dataset cannot be named '{chosen}'. Use other letters, digits and . + - _ signs.")
+    found = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | Path) else paths)]
+    if not found:
+        raise UsageError(f"Give the path of the raw data. {how_to_get(name) if name in NAMED else ''}".strip())
+    if _is_store(found[0]):
+        Store(found[0])
+        raise UsageError(f"{found[0]}: this is prepared already. Use it with --data, or copy it into {data_home()}.")
+    entries = _entries(found, options)
+
+    def plan() -> Plan[Any]:
+        try:
+            return _plan(name, name if name in NAMED else None, found[0], entries, options)
+        except own.Unlabelled:
+            if not (known := _recognise(entries, options)):
+                raise
+            return _plan(known, known, found[0], entries, options)
+
+    target, key = data_home() / f"{store_as or name}.h5", _key(name, entries, options)
+    return _current(target, key, plan, strict=strict, workers=workers, keep=replaced_stores())
 
 
-def _raw_folder(folder: Path) -> Store:
-    files = utd_mhad.find_files(folder).values()
-    path = _cache("utd-mhad", [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
-    return Store(path) if path.exists() else utd_mhad.prepare(folder, path)
+def _is_store(path: Path) -> bool:
+    """Also true of a file that is nothing else, so that opening it says what is wrong."""
+    if not path.is_file() or path.suffix.lower() in (*CLIPS, ".zip", ".npz", ".pkl", ".pickle"):
+        return False
+    if path.name.lower().endswith((".gz", ".xz", ".bz2", ".tar", ".tgz", ".7z", ".rar")):
+        raise DataError(f"{path}: of archives, only zip is read. Unpack it first.")
+    try:
+        with h5py.File(path, "r") as file:
+            return "format" in file.attrs or "x" not in file
+    except (OSError, KeyError, RuntimeError):
+        return True
 
 
-def _synthetic() -> Store:
+def _entries(paths: list[Path], options: DataOptions) -> list[Entry]:
+    paths = list(dict.fromkeys(path.absolute() for path in paths))
+    for file in [path for path in paths if path.is_file()]:
+        rigs = file.parent.glob("*.[aA][sS][fF]") if file.suffix.lower() == ".amc" else ()
+        paths += [other for other in (*preprocessed.companions(file), *sorted(rigs)) if other not in paths]
+    return scan(paths, avoid=data_home())
+
+
+def _key(name: str | None, entries: list[Entry], options: DataOptions) -> str:
+    files = [digest([(str(e), e.size, e.stamp) for e in entries[n : n + 1000]]) for n in range(0, len(entries), 1000)]
+    named = [(entry.size, entry.stamp) for entry in map(Entry.of, options.files)]
+    return digest([FORMAT.version, VERSION, name, options.given, files, named])
+
+
+def _recognise(entries: list[Entry], options: DataOptions) -> str | None:
+    """The named set that these files are, unless a user has labelled them in some way of their own."""
+    if {*READING, *LABELLING} & set(options.given) or find_manifest(entries, options):
+        return None
+    count = sum(entry.suffix in CLIPS and entry.suffix != ".c3d" for entry in entries)
+    for name, known in NAMED.items():
+        if 2 * len(clips := list(filter(known.is_clip, entries))) < max(count, 1):
+            continue
+        if name in ("hdm05", "sbu"):  # their folders are part of the set
+            return name
+        places = {(entry.folder, re.findall(r"a(\d+)", entry.stem.lower())[0]) for entry in clips}
+        folders, actions = map(set, zip(*places, strict=True))
+        if (
+            len(folders) > 1
+            and len(places) == len(actions)
+            and not re.search("ntu|skeleton|60|120", min(folders), re.I)
+        ):
+            return None  # sorted into classes
+        return "ntu120" if name == "ntu60" and max(map(int, actions)) > 60 else name
+    return None
+
+
+def _plan(name: str, known: str | None, where: Path, entries: list[Entry], options: DataOptions) -> Plan[Any]:
+    if known and (clips := [entry for entry in entries if NAMED[known].is_clip(entry)]):
+        return NAMED[known].plan(known, where, entries if known == "hdm05" else clips, options)  # it needs the ASFs
+    if preprocessed.holds_one(entries):
+        plan = preprocessed.plan(name, where, entries, options)
+        if known and (plan.description.name, plan.description.skeleton.name) != (known, known) and "ntu" not in known:
+            raise DataError(f"{where}: this is not {NAMED[known].title}. Prepare it under a name of your own.")
+        return plan
+    if known and not any(entry.suffix == ".c3d" for entry in entries):
+        raise DataError(f"{where}: found no clips named like {NAMED[known].example}. {how_to_get(known)}")
+    return own.plan(name, where, entries, options)
+
+
+def _current(path: Path, key: str, plan: Callable[[], Plan[Any]], *, strict: bool = False, **more: Any) -> Store:
+    """The store at `path`, which is made first unless it has this key."""
+    try:
+        store = Store(path) if path.exists() else None
+    except DataError as error:
+        if "newer skelbbc" in str(error):
+            raise
+        store = None
+    if store is None or store.description.key != key:
+        made = plan()
+        store = build(replace(made, description=replace(made.description, key=key)), path, key, strict=strict, **more)
+        for note in store.description.notes:
+            log.info("%s", note)
+    refuse_damage(store.description.skipped if strict else ())
+    if damaged := sum(entry["damaged"] for entry in store.description.skipped):
+        log.warning("Skipped as damaged: %d. `skelbbc data info` lists them; --strict stops at the first.", damaged)
+    return store
+
+
+def _synthetic(options: DataOptions) -> Plan[int]:
     """Odd subjects train and even ones test. The generator's seed is fixed, so `--seed` does not change the data."""
-    path = _cache("synthetic", synthetic.VERSION)
-    if path.exists():
-        return Store(path)
     raw, labels, subjects = (values.numpy() for values in synthetic.generate(frames=FRAMES))
-    ids = [f"synthetic-{row:04d}" for row in range(len(raw))]
-    splits = assign_splits(ids, labels.tolist(), (subjects % 2 == 1).tolist())
+    shape = Shaper(NTU, options.frames or FRAMES)
 
-    def clip(row: int) -> Clip:
-        joints, origin = prepare_clip(ids[row], raw[row], NTU, FRAMES)
-        return Clip(ids[row], joints, labels[row], str(subjects[row]), splits[row], FRAMES, origin)
+    def clips(row: int) -> Iterator[Clip]:
+        name, subject = f"synthetic-{row:04d}", int(subjects[row])
+        about = {"id": name, "label": int(labels[row]), "subject": str(subject)}
+        yield shape(
+            name, complete(name, raw[row].astype(float), NTU), split="train" if subject % 2 else "test", **about
+        )
 
-    made = [f"generate synthetic motion, version {synthetic.VERSION}", *steps(FRAMES)]
-    description = Description("synthetic", synthetic.CLASSES, NTU, synthetic.FPS, made, synthetic=True)
-    return write_store(path, description, map(clip, range(len(raw))))
+    steps = [f"generate synthetic motion, version {synthetic.VERSION}", *shape.steps]
+    description = Description("synthetic", synthetic.CLASSES, NTU, synthetic.FPS, steps, synthetic=True)
+    return Plan(description, shape.frames, range(len(raw)), clips, parallel=False)

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, fields
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +20,15 @@ from skelbbc.core.errors import DataError, choose
 from skelbbc.core.examples import Examples
 from skelbbc.core.files import Format
 from skelbbc.core.hdf5 import explained, reading, writing
+from skelbbc.datasets.geometry import body_height
+from skelbbc.datasets.graphs import Graphs
 from skelbbc.motion import MotionDomain, Skeleton
-from skelbbc.motion.kinematics import body_heights
 
 FORMAT = Format("store", 1)
 SPLITS = {"train": 0, "val": 1, "test": 2}
 _ADVICE = "If it is one, delete it and prepare the data again."
+_CONTENT = ("name", "classes", "skeleton", "fps", "steps", "units", "synthetic")  # what the fingerprint covers
+_BLOCK = 64  # clips written at a time
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,10 @@ class Description:
     steps: Sequence[str]  # what was done to the raw data, in order
     units: str = "m"
     synthetic: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)  # `DataOptions`, as given or inferred
+    notes: Sequence[str] = field(default_factory=list)  # what a user should know
+    skipped: Sequence[dict[str, Any]] = field(default_factory=list)  # source, reason, and whether it is damaged
+    key: str = ""  # a hash of the raw files' names, sizes and times, and of the options
 
 
 @dataclass(frozen=True)
@@ -49,48 +58,92 @@ class Clip:
     subject: str
     split: str
     length: int  # frames before resampling
-    origin: NDArray[np.float32]  # (axes,): add it to those who are present to get the source's coordinates
+    origin: NDArray[np.floating]  # (axes,): what centring subtracted from those who are present
     scores: NDArray[np.float32] | None = None  # (persons, frames, joints), of keypoints from video
+    rotation: NDArray[np.floating] | None = None  # (axes, axes): `joints @ rotation + origin` undoes the placing
+    lost: int = 0  # joint positions that were filled in
+    height: float | None = None  # of the body, if it has been measured
+    recording: str = ""  # shared by clips that are cut from one, and so belong to one split
 
 
-def write_store(path: Path, description: Description, clips: Iterable[Clip]) -> "Store":
-    """Stream clips of one shape into a new store. Nothing appears at `path` unless all of them were written."""
-    fingerprint = hashlib.sha256(json.dumps(asdict(description) | {"name": None}).encode())
-    rows, heights = [], []
+def write_store(
+    path: Path,
+    description: Description,
+    clips: Iterable[Clip],
+    *,
+    pad_to: tuple[int, int] | None = None,
+    compress: bool = False,
+) -> "Store":
+    """Stream clips into a new store. Nothing appears at `path` unless all of them were written.
+
+    They need one shape, unless they are padded with absence to so many persons and frames.
+    """
+    described = asdict(description)
+    fingerprint = hashlib.sha256(json.dumps({key: described[key] for key in _CONTENT} | {"name": None}).encode())
+    columns: dict[str, list[Any]] = defaultdict(list)
+    clips = iter(clips)
     with writing(path, FORMAT) as file:
-        for clip in clips:
-            rows.append((clip.id, clip.label, clip.subject, SPLITS[clip.split], clip.length, clip.origin))
-            heights.append(float(body_heights(torch.from_numpy(clip.joints)).median()))
-            fingerprint.update(repr((clip.id, int(clip.label), clip.split)).encode())
-            for name, values in (("clips", clip.joints), ("scores", clip.scores)):
-                if values is not None:
-                    fingerprint.update(_append(file, name, values).tobytes())
-        if not rows:
+        while block := list(islice(clips, _BLOCK)):
+            arrays = {"clips": _stacked([clip.joints for clip in block], pad_to)}
+            if scores := [clip.scores for clip in block if clip.scores is not None]:
+                arrays["scores"] = _stacked(scores, pad_to)
+            for name, values in arrays.items():
+                _append(file, name, values, compress)
+            for row, clip in enumerate(block):
+                fingerprint.update(repr((clip.id, int(clip.label), clip.split)).encode())
+                for values in arrays.values():
+                    fingerprint.update(values[row : row + 1].data)
+            for name, values in _index(block).items():
+                columns[name].append(values)
+        if not columns:
             raise DataError(f"{description.name}: there are no clips to store.")
-        ids, labels, subjects, splits, lengths, origins = zip(*rows, strict=True)
-        if len(set(ids)) < len(ids):
+        index = {name: np.concatenate(parts) for name, parts in columns.items()}
+        if len(np.unique(index["ids"])) < len(index["ids"]):
             raise DataError(f"{description.name}: two clips have the same id.")
-        for name, texts in (("ids", ids), ("subjects", subjects)):
-            file.create_dataset(name, data=np.char.encode(texts, "utf-8"), fletcher32=True)
-        for name, numbers in (("labels", labels), ("splits", splits), ("lengths", lengths), ("origins", origins)):
-            file.create_dataset(name, data=np.asarray(numbers), fletcher32=True)
-        measured = {"body_height": round(float(np.median(heights)), 4), "fingerprint": fingerprint.hexdigest()[:16]}
-        text = json.dumps(asdict(description) | measured).encode()
-        file.create_dataset("description", data=np.array([text]), fletcher32=True)
+        if len(file.get("scores", index["ids"])) != len(index["ids"]):
+            raise DataError(f"{description.name}: either all clips have scores, or none.")
+        height = round(float(np.median(index.pop("heights"))), 4)
+        text = json.dumps(described | {"body_height": height, "fingerprint": fingerprint.hexdigest()[:16]})
+        for name, values in (index | {"description": np.array([text.encode()])}).items():
+            file.create_dataset(name, data=values, fletcher32=True)
     return Store(path)
 
 
-def _append(file: h5py.File, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
-    values = values.astype("<f4")
+def _index(clips: list[Clip]) -> dict[str, NDArray[Any]]:
+    identity = np.eye(clips[0].joints.shape[-1])
+    return {
+        "ids": np.array([clip.id.encode(errors="backslashreplace") for clip in clips]),
+        "subjects": np.array([clip.subject.encode(errors="backslashreplace") for clip in clips]),
+        "labels": np.array([clip.label for clip in clips], dtype=np.int64),
+        "splits": np.array([SPLITS[clip.split] for clip in clips]),
+        "lengths": np.array([clip.length for clip in clips]),
+        "lost": np.array([clip.lost for clip in clips]),
+        "origins": np.array([clip.origin for clip in clips], dtype=np.float32),
+        "rotations": np.array([identity if clip.rotation is None else clip.rotation for clip in clips], np.float32),
+        "heights": np.array([clip.height or body_height(clip.joints) for clip in clips]),
+    }
+
+
+def _stacked(arrays: list[NDArray[np.float32]], pad_to: tuple[int, int] | None) -> NDArray[np.float32]:
+    shape = (*pad_to, *arrays[0].shape[2:]) if pad_to else arrays[0].shape
+    stacked = np.zeros((len(arrays), *shape), "<f4")
+    for row, values in zip(stacked, arrays, strict=True):
+        if not pad_to and values.shape != shape:
+            raise DataError(f"A store's clips need one shape, but found {shape} and {values.shape}.")
+        row[: len(values), : values.shape[1]] = values
+    return stacked
+
+
+def _append(file: h5py.File, name: str, values: NDArray[np.float32], compress: bool) -> None:
+    shape = values.shape[1:]
     if name not in file:
-        shape = values.shape
-        file.create_dataset(name, (0, *shape), "<f4", maxshape=(None, *shape), chunks=(1, *shape), fletcher32=True)
+        layout = {"maxshape": (None, *shape), "chunks": (1, *shape), "compression": "lzf" if compress else None}
+        file.create_dataset(name, (0, *shape), "<f4", fletcher32=True, **layout)
     column = file[name]
-    if column.shape[1:] != values.shape:
-        raise DataError(f"A store's {name} need one shape, but found {column.shape[1:]} and {values.shape}.")
-    column.resize(len(column) + 1, axis=0)
-    column[-1] = values
-    return values
+    if column.shape[1:] != shape:
+        raise DataError(f"A store's {name} need one shape, but found {column.shape[1:]} and {shape}.")
+    column.resize(len(column) + len(values), axis=0)
+    column[-len(values) :] = values
 
 
 class Store(Examples):
@@ -98,14 +151,14 @@ class Store(Examples):
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).absolute()
-        self._files: dict[int, h5py.File] = {}  # by process, as a handle does not survive a fork
+        self._columns: dict[tuple[int, str], h5py.Dataset] = {}  # by process, as a handle does not survive a fork
         with reading(self.path, FORMAT, _ADVICE) as file:
             self._read_index(file)
 
     def _read_index(self, file: h5py.File) -> None:
         stored = json.loads(file["description"][0])
         stored["skeleton"] = Skeleton(**stored["skeleton"])
-        self.description = Description(**{field.name: stored[field.name] for field in fields(Description)})
+        self.description = Description(**{f.name: stored[f.name] for f in fields(Description) if f.name in stored})
         self.domain = MotionDomain(stored["skeleton"], stored["body_height"], stored["units"])
         self.fingerprint: str = stored["fingerprint"]
         self.shape: tuple[int, int, int, int] = file["clips"].shape[1:]  # persons, frames, joints, axes
@@ -113,14 +166,26 @@ class Store(Examples):
         self.subjects = np.char.decode(file["subjects"][:], "utf-8")
         self.labels = torch.from_numpy(file["labels"][:]).long()
         self.splits, self.lengths, self.origins = (file[name][:] for name in ("splits", "lengths", "origins"))
+        self.lost = file["lost"][:] if "lost" in file else np.zeros_like(self.lengths)
         self.has_scores = "scores" in file
+        self._identity = self._file_identity()
+
+    def _file_identity(self) -> tuple[int, int]:
+        found = self.path.stat()
+        return found.st_size, found.st_mtime_ns
 
     def _rows(self, name: str, rows: NDArray[np.int64]) -> Tensor:
-        ascending, order = np.unique(rows, return_inverse=True)  # h5py reads rows only in order, and once each
+        """One read for each row: given a list of rows, HDF5 visits every chunk between the first and the last."""
         with explained(self.path, FORMAT, _ADVICE):
-            if os.getpid() not in self._files:
-                self._files = {os.getpid(): h5py.File(self.path, "r")}
-            return torch.from_numpy(self._files[os.getpid()][name][ascending][order])
+            if (key := (os.getpid(), name)) not in self._columns:
+                if self._file_identity() != self._identity and Store(self.path).fingerprint != self.fingerprint:
+                    raise DataError(f"{self.path}: this store was prepared anew while it was in use.")
+                self._columns[key] = h5py.File(self.path, "r", rdcc_nbytes=0)[name]
+            column = self._columns[key]
+            values = np.empty((len(rows), *column.shape[1:]), column.dtype)
+            for place, row in enumerate(np.asarray(rows).tolist()):
+                values[place] = column[row]
+            return torch.from_numpy(values)
 
     def read(self, rows: NDArray[np.int64]) -> Tensor:
         return self._rows("clips", rows)
@@ -128,9 +193,17 @@ class Store(Examples):
     def scores(self, rows: NDArray[np.int64]) -> Tensor | None:
         return self._rows("scores", rows) if self.has_scores else None
 
+    def rotations(self, rows: NDArray[np.int64]) -> Tensor:
+        """(rows, axes, axes): `clip @ rotation + origin` puts those who are present back where they were recorded."""
+        return self._rows("rotations", rows)
+
+    def graphs(self, split: str | None = None) -> Graphs:
+        """The clips, or those of one split, as PyTorch Geometric graphs."""
+        return Graphs(self.split(split) if split else self, self.domain.skeleton)
+
     def split(self, name: str) -> Examples:
         """The `train`, `val` or `test` clips."""
         return self.subset(np.flatnonzero(self.splits == choose("split", name, SPLITS)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_files": {}}
+        return self.__dict__ | {"_columns": {}}

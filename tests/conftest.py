@@ -1,5 +1,8 @@
+import functools
 import itertools
+import lzma
 import os
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +34,33 @@ def shared():
         return SHARED / name
 
     return find
+
+
+@pytest.fixture(scope="session")
+def unpacked(shared, tmp_path_factory):
+    """The folder that one of the compressed samples unpacks to."""
+
+    @functools.cache
+    def unpack(name):
+        path, folder = shared(f"data/{name}"), tmp_path_factory.mktemp("samples")
+        if name.endswith(".tar.xz"):
+            with tarfile.open(path) as archive:
+                for member in filter(tarfile.TarInfo.isfile, archive):
+                    (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / member.name).write_bytes(archive.extractfile(member).read())
+        else:
+            (folder / path.stem).write_bytes(lzma.decompress(path.read_bytes()))
+        return folder
+
+    return unpack
+
+
+@pytest.fixture
+def own_home(tmp_path_factory, monkeypatch):
+    """An empty data folder."""
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("SKELBBC_DATA", str(home))
+    return home
 
 
 @pytest.fixture(scope="session", autouse=True)

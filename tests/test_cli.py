@@ -9,26 +9,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from click.testing import CliRunner
+from commands import call, document
 from PIL import Image
 
 from skelbbc import runs
 from skelbbc.attacks import ResultFolder
-from skelbbc.cli.main import main
 from skelbbc.datasets import open_data
 
 CHEAP_BBC = ["--heads", "2", "--set", "negative_steps=1", "--set", "adversary_steps=2", "--set", "sghmc_steps=3"]
 QUICK = ["--size", "tiny", "--epochs", "40", "--iterations", "6", "--batch-size", "8", "--device", "cpu", *CHEAP_BBC]
-
-
-def call(*arguments, status=0):
-    result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
-    assert result.exit_code == status, result.output
-    return result
-
-
-def document(*arguments):
-    return json.loads(call(*arguments, "--json").stdout)
 
 
 def files(folder):
@@ -136,7 +125,7 @@ def test_a_run_follows_its_data_but_refuses_other_data(clip_folder, write_mat):
     ("command", "status", "message"),
     [
         ("train --data no/folder", 1, "no/folder: there is no such file or folder"),
-        ("train --data empty", 1, "empty: found no UTD-MHAD clips"),
+        ("train --data empty", 1, "empty: found no clips"),
         ("train --data cut", 1, "a2_s1_t1_skeleton.mat: cannot read"),
         ("train --data nan", 1, "a2_s1_t1_skeleton.mat: nobody is in this clip"),
         ("train --data runs/first/run.json", 1, "cannot read this as a skelbbc store"),

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skelbbc.core.errors import DataError, UsageError
-from skelbbc.datasets import Clip, Description, Store, open_data, utd_mhad, write_store
+from skelbbc.datasets import Clip, Description, Store, open_data, write_store
 
 
 def test_real_utd_mhad(shared):
@@ -55,6 +55,35 @@ def test_a_store_gives_back_what_was_written(tmp_path, domain):
     np.testing.assert_array_equal(torch.cat(loaded), joints)
 
 
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_workers_read_a_store_that_their_parent_has_open(clip_folder, start):
+    store = open_data(clip_folder)
+    expected = store.read(np.arange(len(store)))
+
+    loader = torch.utils.data.DataLoader(store, batch_size=5, num_workers=2, multiprocessing_context=start)
+    clips, labels = map(torch.cat, zip(*loader, strict=True))
+
+    assert torch.equal(clips, expected)
+    assert torch.equal(labels, store.labels)
+
+
+def test_graphs_batch_in_pytorch_geometric_and_never_join_two_persons(tmp_path, domain):
+    from torch_geometric.loader import DataLoader
+
+    joints = np.random.default_rng(0).random((3, 2, 4, 5, 3), np.float32)
+    joints[0, 1, 2:] = 0
+    clips = [Clip(str(n), joints[n], n, "", "train", 4, np.zeros(3)) for n in range(3)]
+    store = write_store(tmp_path / "s.h5", Description("s", "abc", domain.skeleton, 30, []), clips)
+
+    (batch,) = DataLoader(store.graphs("train"), batch_size=3)
+
+    bones = {(0, 1), (2, 1), (3, 2), (4, 1)}
+    expected = {(a + 5 * n, b + 5 * n) for bone in bones for a, b in (bone, bone[::-1]) for n in range(6)}
+    assert set(map(tuple, batch.edge_index.T.tolist())) == expected
+    np.testing.assert_array_equal(batch.x[10 + 5 + 3], joints[1, 1, :, 3])
+    assert (batch.y.tolist(), batch.present[7].tolist()) == ([0, 1, 2], [True, True, False, False])
+
+
 def test_litter_case_and_nesting_do_not_change_the_data(clip_folder, tmp_path):
     inner = shutil.copytree(clip_folder, tmp_path / "Skeleton")
     (inner / "a1_s1_t1_skeleton.mat").rename(inner / "A1_S1_T1_SKELETON.MAT")
@@ -87,8 +116,8 @@ def test_lost_joints_are_interpolated_and_lost_poses_are_absent(tmp_path, write_
     np.testing.assert_allclose(np.delete(clip[:, 7, 0] + store.origins[0, 0] - expected, 30), 0, atol=1e-6)
 
 
-def without_head(joints):
-    joints[0] = np.nan
+def head_only(joints):
+    joints[1:] = np.nan
     return joints
 
 
@@ -97,22 +126,22 @@ def without_head(joints):
     [
         (lambda joints: joints * np.nan, "every joint is NaN"),
         (lambda joints: joints * 0, "nobody"),
-        (without_head, "head is lost in every frame"),
-        (lambda joints: joints[:17], r"\(17, 3, 12\).*20 joints"),
-        (lambda joints: joints[..., :0], "shape"),
-        (lambda joints: joints * 1000, "not in metres"),
-        (lambda joints: joints * 1e200, "cannot be metres"),
+        (head_only, "only 1 of the 20 joints"),
+        (lambda joints: joints[:17], "17 joints.*has 20"),
+        (lambda joints: joints[..., :0], "empty"),
+        (lambda joints: joints * 1000, "metres tall"),
+        (lambda joints: joints * 1e200, "units are wrong"),
         (lambda joints: "text", "real numbers"),
-        (lambda joints: np.zeros((20, 3, 40_000)), "bytes at most"),
+        (lambda joints: np.zeros((20, 3, 200_001)), "the limit is 200,000"),
     ],
 )
-def test_a_bad_clip_is_named_and_leaves_no_store(tmp_path, write_mat, edit, message):
+def test_a_bad_clip_is_named_and_leaves_no_store(tmp_path, own_home, write_mat, edit, message):
     write_mat(tmp_path / "raw")
     write_mat(tmp_path / "raw", action=2, edit=edit)
 
     with pytest.raises(DataError, match=f"a2_s1_t1_skeleton.mat: .*{message}"):
-        utd_mhad.prepare(tmp_path / "raw", tmp_path / "out" / "store.h5")
-    assert not list((tmp_path / "out").iterdir())
+        open_data(tmp_path / "raw")
+    assert not [path for path in own_home.rglob("*") if path.is_file()]
 
 
 @given(share=st.floats(0, 0.995))
@@ -120,13 +149,13 @@ def test_a_file_cut_anywhere_is_refused(tmp_path_factory, write_mat, share):
     path = write_mat(tmp_path_factory.mktemp("cut"))
     path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
     with pytest.raises(DataError, match="cut short"):
-        utd_mhad.read_clip(path)
+        open_data(path.parent)
 
 
 def test_sources_that_are_not_data(tmp_path):
     with pytest.raises(DataError, match="no such file or folder"):
         open_data(str(tmp_path / "gone"))
-    with pytest.raises(DataError, match="no UTD-MHAD clips"):
+    with pytest.raises(DataError, match="found no clips"):
         open_data(tmp_path)
     with pytest.raises(UsageError, match="Did you mean 'synthetic'"):
         open_data("syntetic")

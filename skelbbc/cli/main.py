@@ -8,6 +8,7 @@ import click
 
 import skelbbc
 from skelbbc.cli.attack import attack
+from skelbbc.cli.data import data
 from skelbbc.cli.defend import defend
 from skelbbc.cli.demo import demo
 from skelbbc.cli.options import Group
@@ -48,7 +49,7 @@ class _Top(Group):
 @click.group(
     "skelbbc",
     cls=_Top,
-    commands=[demo, train, defend, attack, render, runs],
+    commands=[demo, data, train, defend, attack, render, runs],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(skelbbc.__version__, prog_name="skelbbc")

@@ -17,13 +17,13 @@ def emit(document: Document, as_json: bool, *printers: Callable[[Document], None
         printer(document)
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[object]], *, left: int = 1) -> None:
+def table(header: Sequence[str] | None, rows: Sequence[Sequence[object]], *, left: int = 1) -> None:
     """Columns after the first `left` are aligned to the right. Nothing is wrapped or cut."""
-    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    cells = [[str(cell) for cell in row] for row in (header, *rows) if row is not None]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = [f"{cell:{'<' if n < left else '>'}{widths[n]}}" for n, cell in enumerate(row)]
-        click.secho("  ".join(padded).rstrip(), bold=row is cells[0])
+        click.secho("  ".join(padded).rstrip(), bold=bool(header) and row is cells[0])
 
 
 def percent(share: float | None) -> str:

@@ -4,11 +4,11 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from skelbbc.cli import options, output
+from skelbbc.cli import data_options, options, output
 
 
 @click.command()
-@click.option("--data", metavar="NAME|PATH", help="`synthetic`, a folder of UTD-MHAD clips, or a store.")
+@click.option("--data", metavar="NAME|PATH", help="`synthetic`, a prepared dataset, or raw data.")
 @click.option("--classifier", default="stgcn", metavar="NAME", help="The victim's backbone.  [default: stgcn]")
 @click.option("--size", metavar="full|small|tiny", help="[default: full on a GPU and for NTU, else small]")
 @click.option("--weights", type=options.PATH, metavar="FILE", help="Take the victim from this file; do not train it.")
@@ -23,6 +23,7 @@ from skelbbc.cli import options, output
 @options.device
 @options.batch_size
 @options.as_json
+@data_options.add
 @click.pass_context
 def train(
     ctx: click.Context,
@@ -39,7 +40,8 @@ def train(
 ) -> None:
     """Train a victim, then fit BBC behind it.
 
-    To resume an interrupted run, repeat the command, or give only --run.
+    To resume an interrupted run, repeat the command, or give only --run. The options from --frames on describe raw
+    data, as in `skelbbc data prepare`.
     """
     given = {name for name in ctx.params if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE}
     resuming = run is not None and given <= {"run", "device", "as_json"}
@@ -51,5 +53,6 @@ def train(
         document = runs.resume(run, device=device)
     else:
         chosen = options.with_flags(settings, epochs=epochs, iterations=iterations, heads=heads, batch_size=batch_size)
-        document = runs.train(data, run=run, device=device, settings=chosen, **job)
+        described = data_options.take(job)
+        document = runs.train(data, data_options=described, run=run, device=device, settings=chosen, **job)
     output.emit(document, as_json, output.clean_table)

@@ -41,6 +41,11 @@ class Examples(Dataset[tuple[Tensor, Tensor]], ABC):
         label = self.labels[row]
         return self.read(np.array([row % len(self)]))[0], label
 
+    def __getitems__(self, rows: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+        """Lets a `DataLoader` read a batch in one call."""
+        batch = self.batch(rows)
+        return list(zip(batch.inputs, batch.labels, strict=True))
+
     def batch(self, rows: ArrayLike) -> Batch:
         positions = np.asarray(rows, dtype=np.int64)
         return Batch(self.read(positions), self.labels[positions])

@@ -8,8 +8,8 @@ from skelbbc.runs.folder import Run
 from skelbbc.runs.rendering import render
 from skelbbc.runs.training import train
 
-SETTINGS = {"epochs": 40, "iterations": 12}
-CLIPS = 65
+SETTINGS = {"epochs": 30, "iterations": 8}
+CLIPS = 39
 
 
 def demo(*, run: str | Path | None = None, seed: int = 0, device: str = "auto") -> dict[str, Any]:

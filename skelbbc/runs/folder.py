@@ -11,7 +11,8 @@ from skelbbc.attacks import ResultFolder
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.files import Format, is_locked
 from skelbbc.core.progress import log
-from skelbbc.datasets import Store, open_data
+from skelbbc.datasets import DataOptions, Store, open_data
+from skelbbc.datasets.sources import is_prepared, replaced_stores
 
 RUN_FORMAT, MODEL_FORMAT = Format("run", 1), Format("model", 1)
 ROOT = Path("runs")
@@ -138,10 +139,11 @@ class Run:
         """The run's dataset. It is prepared again if its store is gone; `source` says where it has moved to."""
         stored = self.record["data"]
         if source is None:
-            source = Path(stored["store"]) if Path(stored["store"]).exists() else stored["source"]
+            kept = replaced_stores() / f"{stored['fingerprint']}.h5", Path(stored["store"])
+            source = next((path for path in kept if path.exists()), stored["source"])
             if Path(source).is_absolute() and not Path(source).exists():
                 raise DataError(f"{source}: the data of {self.path} is no longer here. Say where it is with --data.")
-        store = open_data(source)
+        store = open_data(source, None if is_prepared(source) else DataOptions(**stored.get("options", {})))
         if store.fingerprint != stored["fingerprint"]:
             raise DataError(
                 f"{source}: these are not the clips that {self.path} was trained on. Give those with --data."

@@ -14,7 +14,7 @@ from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.progress import log
 from skelbbc.core.settings import changed, setting_types, values_of
 from skelbbc.core.weights import fingerprint
-from skelbbc.datasets import Store, open_data
+from skelbbc.datasets import DataOptions, Store, data_home, open_data
 from skelbbc.runs.defending import DEFENSES, fit_defense, plan_defense
 from skelbbc.runs.folder import VICTIM, Run, list_runs
 from skelbbc.runs.models import Fitted, add_model, clean_report, pick_device
@@ -34,18 +34,23 @@ def train(
     run: str | Path | None = None,
     seed: int = 0,
     device: str = "auto",
+    data_options: DataOptions | None = None,
+    strict: bool = False,
 ) -> dict[str, Any]:
     """Train a victim, or take its `weights`, and fit `defense` behind it. The same call resumes an unfinished run.
 
-    Each of `settings` goes to the victim's training or to the defence, whichever has it, or to both.
+    Each of `settings` goes to the victim's training or to the defence, whichever has it, or to both. `data_options`
+    and `strict` are for raw data.
     """
     choose("classifier", classifier, classifiers.CLASSIFIERS)
     on_gpu = pick_device(device).type == "cuda"
     training, plan = _divide(settings or {}, defense, recipe, seed)
-    store = open_data(data)
+    store = open_data(data, data_options, strict=strict)
     for split in ("test",) if weights and plan is None else ("train", "test"):
         if not store.split(split):
-            raise DataError(f"{data}: none of these clips belongs to the {split} split. Add the missing subjects.")
+            raise DataError(f"{data}: none of these clips belongs to the {split} split. Add more subjects.")
+    if len(store.description.classes) < 2:
+        raise DataError(f"{data}: has only the class '{store.description.classes[0]}'. A classifier needs two.")
     source = None
     if weights is not None:
         victim, size = _load_victim(Path(weights), classifier, size, store)
@@ -60,7 +65,7 @@ def train(
         "training": training,
         "defense": plan,
     }
-    return _carry_out(_find_or_create(run, job, data, store), store, device)
+    return _carry_out(_find_or_create(run, job, data, data_options or DataOptions(), store), store, device)
 
 
 def resume(
@@ -88,7 +93,9 @@ def _load_victim(path: Path, classifier: str, size: str | None, store: Store) ->
     return classifiers.load(path, classifier, store.domain.skeleton, classes, axes=store.shape[-1], size=size)
 
 
-def _find_or_create(path: str | Path | None, job: dict[str, Any], source: str | Path, store: Store) -> Run:
+def _find_or_create(
+    path: str | Path | None, job: dict[str, Any], source: str | Path, options: DataOptions, store: Store
+) -> Run:
     def same(run: Run) -> bool:
         return bool(run.job == job and run.record["data"]["fingerprint"] == store.fingerprint)
 
@@ -102,11 +109,13 @@ def _find_or_create(path: str | Path | None, job: dict[str, Any], source: str | 
     if path is None and (stopped := [run for run in list_runs() if same(run) and run.status == "unfinished"]):
         log.info("Resuming the unfinished run %s, which has the same settings.", stopped[-1].path)
         return stopped[-1]
-    about, is_path = store.description, source != "synthetic" and Path(source).expanduser().exists()
+    is_name = source == "synthetic" or store.path == (data_home() / f"{source}.h5").absolute()
+    about = store.description
     data = {
         "name": about.name,
         "synthetic": about.synthetic,
-        "source": str(Path(source).expanduser().absolute() if is_path else source),
+        "source": str(source if is_name else Path(source).expanduser().absolute()),
+        "options": options.given,
         "store": str(store.path),
         "fingerprint": store.fingerprint,
         "steps": list(about.steps),

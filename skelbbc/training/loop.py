@@ -106,19 +106,23 @@ def fit(
         parts = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "objective": objective.state}
         return {"step": done, "best": best, **parts}
 
+    def read(step: int) -> Batch:
+        return examples.batch(batch_rows(len(examples), schedule.batch_size, seed, step))
+
     model.train()
+    batch = read(done)
     with saver.catching_signals(), track(title, schedule.steps, done) as report, torch.enable_grad():
         while done < schedule.steps:
             if schedule.rate is not None:
                 for group in optimizer.param_groups:
                     group["lr"] = schedule.rate(done / schedule.steps)
-            batch = examples.batch(batch_rows(len(examples), schedule.batch_size, seed, done)).to(device)
             with seeded(device, seed, 1, done):
-                for loss in objective.losses(model, batch):
+                for loss in objective.losses(model, batch.to(device)):
                     optimizer.zero_grad()
                     loss.backward()
                     optimizer.step()
             done += 1
+            batch = read(done)  # before anything waits for a GPU, which is still at work on this step
             if not math.isfinite(last := loss.item()):
                 raise Diverged(f"{title} diverged at step {done}: the loss is {last}. Lower the learning rate.")
             due = done % schedule.validate_every == 0 or done == schedule.steps

@@ -1,0 +1,93 @@
+"""Clips as bare arrays: NumPy files, and how an array's axes are told apart."""
+
+import io
+import math
+import warnings
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+from einops import rearrange
+from numpy.typing import NDArray
+
+from skelbbc.core.errors import DataError, reason
+from skelbbc.datasets import limits
+from skelbbc.datasets.formats.recording import Recording
+from skelbbc.motion import SKELETONS
+
+NAMES = ("d_skel", "joints", "keypoints", "keypoint", "positions", "skeleton", "poses", "landmarks", "frames", "data")
+_ORDERS = ("TVC", "VCT", "CTV", "TCV", "VTC", "CVT", "MTVC", "TMVC", "CTVM", "MVCT")  # the commonest first
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What helps to read numbers that have no names."""
+
+    joints: int | None = None
+    order: str | None = None
+    flat: bool = False  # whether two coordinates are likelier than three
+
+    @property
+    def counts(self) -> set[int]:
+        return {self.joints} if self.joints else {len(skeleton.joints) for skeleton in SKELETONS.values()}
+
+    def split_width(self, width: int) -> tuple[int, int, int] | None:
+        """The persons, joints and channels in a row of this many numbers."""
+        forms = [(1, 3), (1, 2), (1, 4), (2, 2), (2, 3)] if self.flat else [(1, 3), (1, 2), (2, 3), (1, 4), (2, 2)]
+        fits = ((m, width // (m * c), c) for m, c in forms if width / (m * c) in self.counts)
+        return next(fits, None)
+
+
+def from_array(source: object, array: NDArray[Any], hints: Hints) -> Recording:
+    if array.dtype.kind not in "fiu":
+        raise DataError(f"{source}: the array must hold real numbers, not {array.dtype}.")
+    order = hints.order.upper() if hints.order else None
+    if array.ndim == 2 and (form := hints.split_width(array.shape[1])):
+        array, order = array.reshape(len(array), *form), "TMVC"
+    order = order or _infer_order(array.shape, hints)
+    if order is None or len(order) != array.ndim or not 2 <= array.shape[order.index("C")] <= 4:
+        joints = f"{hints.joints} joints" if hints.joints else "the joints of a built-in skeleton"
+        raise DataError(
+            f"{source}: the shape {array.shape} is not frames of {joints}, with 2 to 4 values each. "
+            "Name the joints with --skeleton, or the axes with --order."
+        )
+    array, order = (array, order) if "M" in order else (array[None], f"M{order}")
+    array = rearrange(array, f"{' '.join(order)} -> M T V C")
+    limits.check_shape(source, *array.shape[:3])
+    with np.errstate(all="ignore"):
+        return Recording(array.astype(np.float64))
+
+
+def _infer_order(shape: tuple[int, ...], hints: Hints) -> str | None:
+    def fits(order: str) -> bool:
+        sizes = {"M": 1} | dict(zip(order, shape, strict=True))
+        return 2 <= sizes["C"] <= 4 and sizes["M"] <= max(sizes["T"], 2)
+
+    orders = [order for order in _ORDERS if len(order) == len(shape) and fits(order)]
+    known = [order for order in orders if shape[order.index("V")] in hints.counts]
+    return next(iter(known or orders), None)  # a wrong count of joints gets its own message later
+
+
+def npy_header(source: object, file: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether it is in Fortran's order, and the type. The file is left at the first number."""
+    try:
+        old = np.lib.format.read_magic(file) == (1, 0)
+        with warnings.catch_warnings(action="ignore"):
+            read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+            shape, fortran, dtype = read(file)
+    except Exception as error:  # the header is parsed as Python, which fails in many ways
+        raise DataError(f"{source}: cannot read this NumPy file ({reason(error)}).") from None
+    if dtype.kind not in "fiub":
+        raise DataError(f"{source}: the array must hold real numbers, not {dtype}. Pickled objects are never loaded.")
+    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > size - file.tell():
+        raise DataError(f"{source}: this file is cut short: it is too small for its shape {shape}.")
+    return shape, fortran, dtype
+
+
+def npy_array(source: object, data: bytes) -> NDArray[Any]:
+    shape, fortran, dtype = npy_header(source, file := io.BytesIO(data), len(data))
+    return np.frombuffer(data, dtype, math.prod(shape), file.tell()).reshape(shape, order="F" if fortran else "C")
+
+
+def read_npy(source: object, data: bytes, hints: Hints) -> Recording:
+    return from_array(source, npy_array(source, data), hints)

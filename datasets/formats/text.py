@@ -1,0 +1,84 @@
+"""From bytes to lines, words and numbers, with errors that name the line."""
+
+import re
+from collections.abc import Sequence
+from itertools import chain
+
+import charset_normalizer
+import numpy as np
+
+from skelbbc.core.errors import DataError
+from skelbbc.datasets.formats.recording import Floats
+
+Row = tuple[int, list[str]]  # a line's number, from 1, and its fields
+
+_MISSING = {"", "na", "n/a", "#n/a", "null", "none", "-", "?", "-nan(ind)"}
+
+
+def decode(source: object, data: bytes) -> str:
+    match = charset_normalizer.from_bytes(data, threshold=1.0, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    if match is None or "\0" in (text := str(match)):
+        raise DataError(f"{source}: this is not text in UTF-8, UTF-16 or Windows-1252; the file may be damaged.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def split_lines(text: str) -> list[Row]:
+    """The words of each line that is not blank."""
+    return [(number, words) for number, words in enumerate(map(str.split, text.split("\n")), 1) if words]
+
+
+def fault(source: object, line: int, cause: str) -> DataError:
+    return DataError(f"{source}: line {line}: {cause}.")
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= 40 else f"{text[:40]}…")
+
+
+def words_of(name: str) -> list[str]:
+    """`LeftElbow_X`, `left elbow.x` and `LEFT_ELBOW_x` all give left, elbow, x. Digits are words of their own."""
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", " ", name).lower())
+
+
+def is_number(text: str) -> bool:
+    try:
+        float(text.replace(",", ".").replace("−", "-"))
+    except ValueError:
+        return False
+    return True
+
+
+def numbers(source: object, rows: Sequence[Row], *, gaps: bool = False) -> Floats:
+    """All fields of `rows`, end to end. With `gaps`, blanks and words such as NA are NaN; else all must be finite."""
+    fields = list(chain.from_iterable(row for _, row in rows))
+
+    def refuse(place: int, cause: str) -> DataError:
+        line = rows[int(np.searchsorted(np.cumsum([len(row) for _, row in rows]), place, side="right"))][0]
+        return fault(source, line, f"{quoted(fields[place])} {cause}")
+
+    try:
+        values = np.array(fields, dtype=np.float64)
+    except ValueError:
+        plain = ["nan" if text.lower() in _MISSING else text.replace(",", ".").replace("−", "-") for text in fields]
+        try:
+            values = np.array(plain, dtype=np.float64)
+        except ValueError:
+            raise refuse(list(map(is_number, plain)).index(False), "is not a number") from None
+        if "," in (joined := "".join(fields)) and "." in joined:
+            place = next(place for place, text in enumerate(fields) if "," in text)
+            raise refuse(place, "has a comma, but other numbers have a decimal point. Use one of the two") from None
+    if not gaps and not np.isfinite(values).all():
+        raise refuse(int(np.isfinite(values).argmin()), "is not a finite number")
+    return values
+
+
+def matrix(source: object, rows: Sequence[Row], width: int, *, gaps: bool = False) -> Floats:
+    check_width(source, rows, width)
+    return numbers(source, rows, gaps=gaps).reshape(len(rows), width)
+
+
+def check_width(source: object, rows: Sequence[Row], width: int) -> None:
+    for line, row in rows:
+        if len(row) != width:
+            cut = "; the file may be cut short" if line == rows[-1][0] and len(row) < width else ""
+            raise fault(source, line, f"found {len(row)} values where {width} belong{cut}")

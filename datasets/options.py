@@ -1,0 +1,114 @@
+"""What a user can say about raw data."""
+
+import math
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from skelbbc.core.errors import UsageError, choose, suggestion
+from skelbbc.datasets import limits
+
+METRES = {"m": 1.0, "dm": 0.1, "cm": 0.01, "mm": 0.001, "in": 0.0254, "ft": 0.3048, "asf": 0.0254 / 0.45}
+READING = ("skeleton", "units", "up", "fps", "image_size", "order", "persons")
+LABELLING = ("manifest", "pattern", "window", "stride", "test_subjects")
+_SPELLINGS = {"met": "m", "centimet": "cm", "millimet": "mm", "inch": "in", "feet": "ft", "pixel": "px"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """Each field is the flag of the same name. None leaves the choice to the data."""
+
+    frames: int | None = None
+    split: str | None = None
+    pipeline: str | None = None
+    align: bool | None = None
+    skeleton: str | None = None
+    units: str | float | None = None
+    up: str | None = None
+    fps: float | None = None
+    image_size: str | None = None
+    order: str | None = None
+    persons: int | None = None
+    manifest: str | None = None
+    pattern: str | None = None
+    window: str | int | None = None
+    stride: str | int | None = None
+    test_subjects: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, most in (("frames", limits.STORED_FRAMES), ("persons", limits.BODIES), ("fps", 10_000)):
+            if (value := getattr(self, name)) is not None and not 0 < value <= most:
+                raise UsageError(f"{flag(name)} must be above 0 and at most {most}, not {value}.")
+        for name in ("manifest", "skeleton"):  # a run keeps its options, and may be opened from elsewhere
+            if (value := getattr(self, name)) and (name == "manifest" or str(value).lower().endswith(".json")):
+                object.__setattr__(self, name, str(Path(value).expanduser().absolute()))
+        if self.units is not None:
+            object.__setattr__(self, "units", _unit(self.units))
+        if self.up is not None:
+            axes = {axis: axis for axis in ("x", "y", "z", "-x", "-y", "-z")}
+            object.__setattr__(self, "up", choose("up axis", self.up.lower().lstrip("+"), axes))
+        if self.order and not re.fullmatch(r"(?!.*(.).*\1)(?=.*T)(?=.*V)(?=.*C)[MTVC]+", self.order.upper()):
+            raise UsageError(
+                "--order takes T (frames), V (joints), C (coordinates) and perhaps M (persons), "
+                f"once each, as in TVC. Found '{self.order}'."
+            )
+        if self.pixels and self.units not in (None, "px"):
+            raise UsageError(f"--image-size gives pixels, so it does not go with --units {self.units}.")
+        if self.stride is not None and self.window is None:
+            raise UsageError("--stride needs --window.")
+        self.window_frames(30.0)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    @property
+    def files(self) -> list[Path]:
+        """The files that the options name."""
+        return [Path(value) for value in (self.manifest, self.skeleton) if value and Path(value).is_absolute()]
+
+    def only(self, data: str, *names: str) -> None:
+        """Refuse an option that would be ignored."""
+        if unused := [name for name in self.given if name not in names]:
+            takes = f", which takes {', '.join(map(flag, names))}" if names else ""
+            raise UsageError(f"{flag(unused[0])} does not apply to {data}{takes}.")
+
+    @property
+    def pixels(self) -> tuple[int, int] | None:
+        """The image's width and height."""
+        if self.image_size is None:
+            return None
+        if not (match := re.fullmatch(r"\s*([1-9]\d{0,4})\s*[x×, ]\s*([1-9]\d{0,4})\s*", self.image_size.lower())):
+            raise UsageError(f"--image-size is WIDTHxHEIGHT, such as 1920x1080, not '{self.image_size}'.")
+        return int(match[1]), int(match[2])
+
+    def window_frames(self, fps: float) -> tuple[int, int] | None:
+        """The window and its stride, which by default is the window."""
+        if self.window is None:
+            return None
+        stride = self.window if self.stride is None else self.stride
+        return _frames("window", self.window, fps), _frames("stride", stride, fps)
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _unit(units: str | float) -> str | float:
+    text = str(units).lower().strip()
+    text = next((short for start, short in _SPELLINGS.items() if text.startswith(start)), text)
+    if text in (*METRES, "px"):
+        return text
+    if re.fullmatch(r"[\d.]*\d(e-?\d+)?", text) and text.count(".") < 2 and 0 < float(text) < math.inf:
+        return float(text)
+    raise UsageError(f"Unknown unit '{units}'. {suggestion(text, [*METRES, 'px'])} Or give the metres in one unit.")
+
+
+def _frames(name: str, length: str | int, fps: float) -> int:
+    match = re.fullmatch(r"(\d{1,9})|(\d{0,9}\.?\d{1,9})\s*s", str(length).strip())
+    if not match or not float(match[1] or match[2]):
+        raise UsageError(
+            f"{flag(name)} is a number of frames, such as 45, or of seconds, such as 1.5s; not '{length}'."
+        )
+    return int(match[1]) if match[1] else max(1, round(float(match[2]) * fps))

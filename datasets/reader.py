@@ -1,0 +1,68 @@
+"""Any clip's file as a recording, by its extension."""
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from skelbbc.core.errors import DataError
+from skelbbc.datasets.bodies import main_actors
+from skelbbc.datasets.entries import TABLES, Entry
+from skelbbc.datasets.formats import kinect
+from skelbbc.datasets.formats.acclaim import Rig, read_amc, read_asf
+from skelbbc.datasets.formats.arrays import Hints, read_npy
+from skelbbc.datasets.formats.bvh import read_bvh
+from skelbbc.datasets.formats.json_clips import read_json
+from skelbbc.datasets.formats.matlab import read_mat
+from skelbbc.datasets.formats.recording import Recording
+from skelbbc.datasets.formats.tables import read_table
+from skelbbc.motion import NTU
+
+_UNNAMED = {".npy": read_npy, ".mat": read_mat, ".json": read_json} | dict.fromkeys(TABLES, read_table)
+
+
+class Reader:
+    """`entries` are searched for the skeletons of AMC files."""
+
+    def __init__(self, entries: Sequence[Entry] = (), hints: Hints | None = None) -> None:
+        self.hints = hints or Hints()
+        self._skeletons = [entry for entry in entries if entry.suffix == ".asf"]
+        self._rigs: dict[Entry, Rig] = {}
+
+    def __call__(self, entry: Entry) -> Recording:
+        if entry.suffix == ".c3d":
+            raise DataError(
+                f"{entry}: C3D holds markers on the skin, not joints: they have no bones, and no two marker sets "
+                "agree. Fit a skeleton to them and export BVH or ASF/AMC; HDM05 offers its cuts as ASF/AMC too."
+            )
+        data = entry.read()
+        with np.errstate(all="ignore"):  # numbers that overflow are refused once they are prepared
+            if entry.suffix == ".skeleton":
+                joints = main_actors(entry, kinect.read_bodies(entry, data), keep_empty=True)
+                return Recording(joints, names=NTU.joints, fps=kinect.FPS, units="m")
+            if entry.suffix == ".bvh":
+                return read_bvh(entry, data)
+            if entry.suffix == ".amc":
+                return replace(read_amc(entry, data, self._rig(entry)), fps=120.0)  # as CMU and HDM05 record
+            return _UNNAMED[entry.suffix](entry, data, self.hints)
+
+    def _rig(self, motion: Entry) -> Rig:
+        """The ASF file whose name starts the AMC file's, in its folder or above; else the only one nearest to it."""
+        above = [
+            entry
+            for entry in self._skeletons
+            if entry.root == motion.root and f"{motion.folder}/".startswith(posixpath.join(entry.folder, ""))
+        ]
+        name = motion.stem.lower()
+        named = [e for e in above if name.startswith(e.stem.lower()) and not name[len(e.stem) :][:1].isalnum()]
+        nearest = [entry for entry in above if len(entry.folder) == max(len(other.folder) for other in above)]
+        if not named and (len(nearest) != 1 or name.startswith("hdm_")):
+            raise DataError(
+                f"{motion}: cannot find its skeleton. Put an .asf file in its folder or above, "
+                "named as this file starts (HDM_bd.asf for HDM_bd_walk_001_120.amc)."
+            )
+        entry = max(named or nearest, key=lambda entry: (len(entry.folder), len(entry.stem)))
+        if entry not in self._rigs:
+            self._rigs[entry] = read_asf(entry, entry.read())
+        return self._rigs[entry]

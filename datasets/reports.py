@@ -1,0 +1,60 @@
+"""What `data info` and `data list` say, as plain data."""
+
+from typing import Any
+
+import numpy as np
+
+from skelbbc.core.errors import DataError
+from skelbbc.core.progress import log
+from skelbbc.datasets.named import NAMED
+from skelbbc.datasets.own import natural
+from skelbbc.datasets.sources import data_home
+from skelbbc.datasets.store import SPLITS, Store
+
+
+def describe(store: Store) -> dict[str, Any]:
+    about, (persons, frames, joints, axes) = store.description, store.shape
+    parts = {name: store.splits == number for name, number in SPLITS.items()}
+    counts = {name: store.labels[rows].bincount(minlength=len(about.classes)).tolist() for name, rows in parts.items()}
+    return {
+        "name": about.name,
+        "store": str(store.path),
+        "synthetic": about.synthetic,
+        "clips": len(store),
+        "persons": persons,
+        "frames": frames,
+        "joints": joints,
+        "axes": axes,
+        "units": about.units,
+        "fps": about.fps,
+        "body_height": store.domain.body_height,
+        "skeleton": about.skeleton.name,
+        "joint_names": list(about.skeleton.joints),
+        "scores": store.has_scores,
+        "lengths": dict(zip(("min", "median", "max"), np.quantile(store.lengths, [0, 0.5, 1]).tolist(), strict=True)),
+        "splits": {name: int(rows.sum()) for name, rows in parts.items()},
+        "subjects": {name: natural(filter(None, store.subjects[rows].tolist())) for name, rows in parts.items()},
+        "classes": list(about.classes),
+        "class_counts": counts,
+        "interpolated": {"joints": int(store.lost.sum()), "clips": int(np.count_nonzero(store.lost))},
+        "skipped": list(about.skipped),
+        "options": dict(about.options),
+        "steps": list(about.steps),
+        "notes": list(about.notes),
+        "fingerprint": store.fingerprint,
+    }
+
+
+def overview() -> dict[str, Any]:
+    """The stores in the data folder, and the named sets that are not among them."""
+    stores = []
+    for path in sorted(data_home().glob("[!.]*.h5")):
+        try:
+            about = describe(Store(path))
+        except DataError as error:
+            log.warning("Skipping %s", error)
+            continue
+        shown = {key: about[key] for key in ("store", "clips", "frames", "joints", "skeleton", "units")}
+        stores.append({"name": path.stem, **shown, "classes": len(about["classes"]), "bytes": path.stat().st_size})
+    missing = [name for name in NAMED if name not in {store["name"] for store in stores}]
+    return {"folder": str(data_home()), "datasets": stores, "not_prepared": missing}

@@ -1,0 +1,76 @@
+"""Dividing clips into train, val and test. The choice depends on names alone, and never divides a recording."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from skelbbc.core.examples import id_keys
+
+Texts = NDArray[np.str_]
+
+VALIDATION_SHARE, TEST_SHARE = 1 / 8, 1 / 4
+
+
+@dataclass(frozen=True)
+class Index:
+    """A row for each clip."""
+
+    labels: NDArray[np.int64]
+    subjects: Texts  # empty if unknown
+    recordings: Texts
+    splits: Texts  # as far as the data decides them; otherwise `train`
+
+
+def hold_out(groups: Texts, labels: NDArray[np.int64], share: float, least: int = 0) -> NDArray[np.bool_]:
+    """Whole groups, in the order of a hash, that add up to about `share` of each class, and to `least` clips of each.
+
+    The last group that has some class is never taken.
+    """
+    contents: dict[str, Counter[int]] = defaultdict(Counter)
+    for group, label in zip(groups.tolist(), labels.tolist(), strict=True):
+        contents[group][label] += 1
+    sizes = Counter(labels.tolist())
+    wanted = {label: max(least, math.floor(size * share + 0.5)) for label, size in sizes.items()}
+    held, taken, names = Counter[int](), [], np.array(list(contents), dtype=np.str_)
+    for group in names[np.argsort(id_keys(names))].tolist():
+        counts = contents[group]
+        useful = sum(min(count, max(0, wanted[label] - held[label])) for label, count in counts.items())
+        fills_gap = any(wanted[label] and not held[label] for label in counts)
+        if (fills_gap or 2 * useful > counts.total()) and all(held[n] + counts[n] < sizes[n] for n in counts):
+            held.update(counts)
+            taken.append(group)
+    return np.isin(groups, taken)
+
+
+def _move(index: Index, splits: Texts, name: str, groups: Texts, share: float, least: int = 0) -> bool:
+    rows = np.flatnonzero(splits == "train")
+    rows = rows[hold_out(groups[rows], index.labels[rows], share, least)]
+    splits[rows] = name
+    return bool(len(rows))
+
+
+def with_validation(index: Index, share: float = VALIDATION_SHARE) -> tuple[Texts, list[str]]:
+    """For sets whose test part is given: some of each class's training recordings validate. Also gives notes."""
+    splits = index.splits.astype("U5")
+    if "val" not in splits:
+        _move(index, splits, "val", index.recordings, share)
+    return splits, []
+
+
+def by_subject(index: Index) -> tuple[Texts, list[str]]:
+    """Make the parts that the data does not give: of whole subjects if there are enough, else of whole recordings."""
+    splits, notes = index.splits.astype("U5"), []
+    known = bool((index.subjects != "").all())
+    for name, share, fewest, least in (("test", TEST_SHARE, 2, 1), ("val", VALIDATION_SHARE, 3, 0)):
+        if name in splits:
+            continue
+        subjects = set(index.subjects[splits == "train"].tolist())
+        if known and len(subjects) >= fewest and _move(index, splits, name, index.subjects, share, 1):
+            notes.append(f"Subjects of the {name} split: {', '.join(np.unique(index.subjects[splits == name]))}.")
+        elif _move(index, splits, name, index.recordings, share, least) and name == "test":
+            why = "No subject can be spared" if known else "Subjects are unknown (see --pattern and --manifest)"
+            notes.append(f"{why}, so the split is by recording, and may overstate accuracy on new people.")
+    return splits, notes

@@ -1,0 +1,139 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from skelbbc.cli import data_options, options, output
+from skelbbc.cli.output import Document
+
+_SKIPPED_SHOWN = 20
+
+
+def _summary(about: Document) -> None:
+    shape = "{persons} × {frames} frames × {joints} joints × {axes} axes".format(**about)
+    lengths, lost = about["lengths"], about["interpolated"]
+    damaged = sum(entry["damaged"] for entry in about["skipped"])
+    used = sum(map(any, zip(*about["class_counts"].values(), strict=True)))
+    lines = {
+        "Dataset": about["name"] + " (synthetic motion)" * about["synthetic"],
+        "Store": about["store"],
+        "Clips": f"{about['clips']:,}: " + ", ".join(f"{count:,} {name}" for name, count in about["splits"].items()),
+        "Classes": f"{len(about['classes'])}" + f", of which {used} have clips" * (used < len(about["classes"])),
+        "Shape": f"persons {shape}" + ", with scores" * about["scores"],
+        "Skeleton": f"{about['skeleton']}; bodies are {about['body_height']:.4g} {about['units']} tall",
+        "Recorded": "{min:.0f} to {max:.0f} frames, median {median:.0f}".format(**lengths)
+        + f", at {about['fps']:g} fps",
+        "Interpolated": f"{lost['joints']:,} lost joints in {lost['clips']:,} clips",
+        "Skipped": f"{damaged:,} damaged, {len(about['skipped']) - damaged:,} for other reasons",
+    }
+    click.echo()
+    output.table(None, list(lines.items()), left=2)
+
+
+def _details(about: Document) -> None:
+    subjects = [(f"Subjects, {name}", " ".join(found)) for name, found in about["subjects"].items() if found]
+    given = " ".join(f"{name}={value}" for name, value in about["options"].items())
+    rest = [("Options", given)] * bool(given) + [("Steps", "; ".join(about["steps"]))]
+    click.echo()
+    output.table(None, [*subjects, *rest, *(("Note", note) for note in about["notes"])], left=2)
+    click.echo()
+    rows = zip(range(len(about["classes"])), about["classes"], *about["class_counts"].values(), strict=True)
+    output.table(("Label", "Class", "Train", "Val", "Test"), [row for row in rows if any(row[2:])], left=2)
+    skipped = sorted(about["skipped"], key=lambda entry: not entry["damaged"])
+    if skipped:
+        click.echo()
+    for entry in skipped[:_SKIPPED_SHOWN]:
+        click.echo("Skipped {source}: {reason}".format(**entry))
+    if len(skipped) > _SKIPPED_SHOWN:
+        click.echo(f"… and {len(skipped) - _SKIPPED_SHOWN:,} more, which --json lists.")
+
+
+def _ready(store: Any, as_json: bool) -> None:
+    from skelbbc import datasets
+
+    def next_step(_: Document) -> None:
+        click.echo(f"\nNext: skelbbc train --classifier stgcn --data {store.path.stem}")
+
+    output.emit(datasets.describe(store), as_json, _summary, next_step)
+
+
+def _list(document: Document) -> None:
+    keys = "name", "skeleton", "clips", "classes", "frames"
+    rows = [[*(store[key] for key in keys), f"{store['bytes'] / 1e6:,.1f} MB"] for store in document["datasets"]]
+    if rows:
+        output.table([*map(str.title, keys), "Size"], rows, left=2)
+    click.echo(f"\nThese are in {document['folder']}." if rows else f"Nothing is prepared in {document['folder']}.")
+    if missing := ", ".join(document["not_prepared"]):
+        click.echo(f"Also known by name: {missing}. `skelbbc data info NAME` says where to get each.")
+    click.echo("`synthetic` needs no preparation.")
+
+
+@click.group("data", cls=options.Group)
+def data() -> None:
+    """Prepare, inspect and export datasets."""
+
+
+@data.command()
+@click.argument("name")
+@click.argument("paths", nargs=-1, type=options.PATH, metavar="PATH...")
+@data_options.add
+@click.option("--as", "store_as", metavar="NAME", help="The store's name, to keep several versions of a set.")
+@click.option("--workers", type=options.COUNT, help="Processes that read files.  [default: the cores, up to 8]")
+@options.as_json
+def prepare(name: str, paths: tuple[Path, ...], as_json: bool, **job: Any) -> None:
+    """Turn folders, zip archives or preprocessed files into the store NAME.
+
+    The names ntu60, ntu120, hdm05, utd-mhad and sbu select those sets' rules. Any other is your own data: a folder
+    for each class, or clips with a manifest or a --pattern. To resume a stopped job, repeat the command.
+    """
+    from skelbbc import datasets
+
+    _ready(datasets.prepare(name, paths, data_options.take(job), **job), as_json)
+
+
+@data.command()
+@click.argument("name")
+@click.option("--url", help="Another address of the same zip archive.")
+@options.as_json
+def fetch(name: str, url: str | None, as_json: bool) -> None:
+    """Download utd-mhad from its publisher, and prepare it."""
+    from skelbbc import datasets
+
+    _ready(datasets.fetch(name, url), as_json)
+
+
+@data.command("list")
+@options.as_json
+def list_(as_json: bool) -> None:
+    """List the prepared datasets."""
+    from skelbbc import datasets
+
+    output.emit(datasets.overview(), as_json, _list)
+
+
+@data.command()
+@click.argument("source", metavar="NAME|PATH")
+@data_options.add
+@options.as_json
+def info(source: str, as_json: bool, **job: Any) -> None:
+    """Show a dataset's classes, splits and skeleton, and what was skipped. Raw data is prepared first."""
+    from skelbbc import datasets
+
+    store = datasets.open_data(source, data_options.take(job), **job)
+    output.emit(datasets.describe(store), as_json, _summary, _details)
+
+
+@data.command()
+@click.argument("source", metavar="NAME|PATH")
+@click.option("--out", type=options.PATH, required=True, help="A new .npz file, or a new folder.")
+@click.option("--format", metavar="bvh|csv|npz", help="[default: npz, if --out ends so]")
+@click.option("--on", type=click.Choice(["train", "val", "test"]), help="One split.  [default: all]")
+@click.option("--limit", type=options.COUNT, help="Take a class-balanced subset of this many clips.")
+@click.option("--clip", "clips", multiple=True, metavar="ID", help="A clip to take. Repeatable.")
+@options.as_json
+def export(source: str, as_json: bool, **job: Any) -> None:
+    """Write the stored clips as BVH, CSV or NPZ."""
+    from skelbbc import datasets
+
+    document = datasets.export(datasets.open_data(source), **job)
+    output.emit(document, as_json, lambda done: click.echo("Wrote {clips:,} clips to {out}".format(**done)))

@@ -1,0 +1,44 @@
+"""The flags that describe raw data, for every command that can prepare it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SKELETONS = "ntu, kinect-v1, utd-mhad, hdm05, sbu, coco-17, openpose-18, openpose-25, mediapipe-33, h36m or smpl"
+_FLAGS: dict[str, tuple[str, Any, str]] = {
+    "frames": ("N", int, "The length of a stored clip.  [default: 60]"),
+    "split": ("NAME", str, "NTU: xsub, xview or xset. HDM05: actor or published. SBU: fold1 to fold5."),
+    "pipeline": ("NAME", str, "Prepare NTU as stgcn, msg3d, sgn, ctrgcn or pyskl does."),
+    "skeleton": ("NAME|FILE.json", str, f"{_SKELETONS}.  [default: from the clips]"),
+    "units": ("UNIT", str, "m, cm, mm, in, asf, px, or the metres in one unit.  [default: m, or px in 2-D]"),
+    "up": ("AXIS", str, "The axis that points up, such as z or -y.  [default: as the bodies stand]"),
+    "fps": ("N", float, "Frames a second.  [default: as the files say, else 30]"),
+    "image_size": ("WxH", str, "For keypoints that run from 0 to 1, with y down."),
+    "order": ("LETTERS", str, "An array's axes: M persons, T frames, V joints, C coordinates; such as CTV."),
+    "persons": ("N", int, "The most persons to keep.  [default: 2]"),
+    "manifest": ("FILE", str, "A table with the columns file and label.  [default: manifest.csv among the clips]"),
+    "pattern": ("TEXT", str, "Labels and subjects from file names, such as '{label}_s{subject}_*'."),
+    "window": ("LENGTH", str, "Cut recordings into windows, of frames (45) or seconds (1.5s)."),
+    "stride": ("LENGTH", str, "From one window to the next.  [default: the window]"),
+    "test_subjects": ("A,B", str, "Who is held out for testing.  [default: a quarter of the subjects]"),
+}
+
+
+def add(command: F) -> F:
+    click.option("--strict", is_flag=True, help="Stop at a damaged clip, in place of skipping it.")(command)
+    click.option("--align/--no-align", default=None, help="Turn NTU's clips upright and to the front.  [default: on]")(
+        command
+    )
+    for name, (metavar, kind, text) in reversed(_FLAGS.items()):
+        click.option(f"--{name.replace('_', '-')}", metavar=metavar, type=kind, help=text)(command)
+    return command
+
+
+def take(arguments: dict[str, Any]) -> Any:
+    """Remove these flags from a command's arguments, and give them as `DataOptions`."""
+    from skelbbc.datasets import DataOptions
+
+    return DataOptions(**{name: arguments.pop(name) for name in (*_FLAGS, "align")})
