@@ -27,12 +27,12 @@ def _dense(bodies: Bodies, actors: list[Indices], frames: Indices | None = None)
 
 
 def _without_empty(joints: Floats) -> Floats:
-    filled = joints.reshape(2, joints.shape[1], -1).any(2).any(0)
+    filled = (joints.reshape(2, joints.shape[1], -1) != 0).any(2).any(0)
     return joints if filled.all() else joints[:, filled]
 
 
 def _groups(source: object, bodies: Bodies, keys: Indices, filled_only: bool = True) -> list[Indices]:
-    filled = bodies.joints.reshape(-1, 3 * JOINTS).any(1)
+    filled = (bodies.joints.reshape(-1, 3 * JOINTS) != 0).any(1)
     if not filled.any():
         raise DataError(f"{source}: nobody is in this clip: no frame has a body.")
     groups = (np.flatnonzero((keys == key) & (filled | (not filled_only))) for key in range(keys.max() + 1))

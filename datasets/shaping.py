@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -123,6 +124,7 @@ def centred(poses: Poses, joint: int) -> Placed:
     return joints.reshape(poses.joints.shape), origin, None
 
 
+@lru_cache(maxsize=512)
 def evenly(length: int, frames: int) -> Floats:
     """From the first frame to the last."""
     return torch.linspace(0, length - 1, frames, dtype=torch.float64).numpy()
@@ -155,7 +157,8 @@ class Shaper:
         if poses.scores is not None:
             joints = np.concatenate([joints, poses.scores[..., None].clip(-1e6, 1e6)], -1)
         times = torch.from_numpy(self.times(len(poses), self.frames))
-        sampled = sample_frames(torch.from_numpy(joints)[None], times[None])[0].numpy().astype(np.float32)
+        with torch.inference_mode():
+            sampled = sample_frames(torch.from_numpy(joints[None]), times[None]).numpy()[0].astype(np.float32)
         stored, scores = np.ascontiguousarray(sampled[..., :axes]), None if poses.scores is None else sampled[..., axes]
         if not stored.any() and np.ptp(poses.joints, axis=2).any():
             raise DataError(f"{source}: the person is seen too briefly to appear in {self.frames} frames.")

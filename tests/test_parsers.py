@@ -76,7 +76,7 @@ def coordinates(*shape):
     joints=coordinates(3, 2, 25, 3),
     counts=st.lists(st.integers(0, 2), min_size=3, max_size=3),
     form=st.sampled_from(["{!r}", "{:.7g}", "{:.6f}", "{:.2E}", "{:.0f}", "{:+.9f}", "{:#.0f}"]),
-    blanks=st.sampled_from([(" ", "\n"), ("\t", "\r\n"), ("  ", " \n\n"), (" ", "\r")]),
+    blanks=st.sampled_from([(" ", "\n"), ("\t", "\r\n"), ("  ", " \n\n"), (" ", "\n\t"), (" ", "\r")]),
     start=st.sampled_from(["", "\ufeff"]),
 )
 def test_skeleton_files_give_exactly_what_float_gives(joints, counts, form, blanks, start):

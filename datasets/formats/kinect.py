@@ -16,7 +16,8 @@ Indices = NDArray[np.int64]
 
 JOINTS, FPS = 25, 30.0
 MAX_IDS = 1000
-_BODY = np.array([10, 1] + [12] * JOINTS)  # the fields on each of a body's lines
+_BODY = bytes([10, 1] + [12] * JOINTS)  # the fields on each of a body's lines
+_FRAMES = [b"\1" + _BODY * count for count in range(limits.BODIES + 2)]
 _WIDTH = 12  # the longest number that is converted in bulk, with the blank after it
 _POWERS = 10.0 ** np.arange(_WIDTH + 1)
 
@@ -38,22 +39,26 @@ class _Fields:
         self.source, self.data = source, b"".join((b"\n", data, b"\n", b" " * 32))
         self.text = np.frombuffer(self.data, np.uint8)
         blank = self.text <= ord(" ")
-        self.starts = np.flatnonzero(blank[:-1] > blank[1:]) + 1
-        self.breaks = np.flatnonzero(self.text == ord("\n"))
-        first = np.searchsorted(self.starts, self.breaks)
-        widths = np.diff(first)
-        self.filled = np.flatnonzero(widths)
-        self.first, self.widths = first[self.filled], widths[self.filled]
+        self.starts = np.flatnonzero(blank[:-1] > blank[1:])
+        ends = self.text == ord("\n")
+        first = np.append(np.flatnonzero(ends.take(self.starts)), len(self.starts))
+        self.starts += 1
+        if len(first) + data.endswith(b"\n") != np.count_nonzero(ends):  # some lines are indented or blank
+            first = np.unique(np.searchsorted(self.starts, np.flatnonzero(ends)))
+        self.first, self.widths = first[:-1], np.diff(first)
+
+    def line(self, byte: int) -> int:
+        return self.data.count(b"\n", 0, byte)
 
     def fault(self, place: int, cause: str) -> DataError:
-        return fault(self.source, int(self.filled[place]) + 1, cause)
+        return fault(self.source, self.line(self.starts[self.first[place]]), cause)
 
     @cached_property
     def _windows(self) -> NDArray[np.void]:
         return np.ndarray(len(self.data) - _WIDTH, f"V{_WIDTH}", self.data, strides=(1,))
 
     def words(self, fields: Indices) -> list[bytes]:
-        return [self.data[start : start + 32].split()[0] for start in self.starts[fields].tolist()]
+        return [self.data[start : start + 32].split(None, 1)[0] for start in self.starts[fields].tolist()]
 
     def numbers(self, fields: Indices) -> Floats:
         """Plain decimals by Horner's rule, one character of all fields at a time. It rounds exactly as `float` does."""
@@ -73,9 +78,13 @@ class _Fields:
         values = np.copysign(whole / _POWERS.take(decimals), 0.5 - negative)
         plain = (length == count + negative + (decimals > 0)) & (count > 0) & (length < _WIDTH)
         if len(others := np.flatnonzero(~plain)):  # exponents, NaN, long numbers and garbage
-            words = [word.decode("latin-1") for word in self.words(fields[others])]
-            lines = np.searchsorted(self.breaks, self.starts[fields[others]]).tolist()
-            values[others] = numbers(self.source, [(n, [w]) for n, w in zip(lines, words, strict=True)], gaps=True)
+            words = self.words(fields[others])
+            try:
+                values[others] = list(map(float, words))
+            except ValueError:
+                lines = np.searchsorted(np.flatnonzero(self.text == ord("\n")), self.starts[fields[others]]).tolist()
+                rows = [(line, [word.decode("latin-1")]) for line, word in zip(lines, words, strict=True)]
+                values[others] = numbers(self.source, rows, gaps=True)
         return values
 
 
@@ -87,13 +96,16 @@ def read_bodies(source: object, data: bytes) -> Bodies:
         raise DataError(f"{source}: this file is empty.")
     if fields.text.max() > ord("9") or b"\0" in data:
         _check_letters(fields)
-    counts = _counts(fields)
+    if fields.widths[0] != 1:
+        raise fields.fault(0, "a .skeleton file starts with its number of frames")
+    single, first = np.flatnonzero(fields.widths == 1), fields.first[fields.widths == _BODY[-1]]
+    values = fields.numbers(np.concatenate([fields.first[single], first, first + 1, first + 2]))
+    counts = _counts(fields, single, values[: len(single)])
     heads = np.flatnonzero(fields.widths == _BODY[0])
     ids: dict[bytes, int] = {}  # as text: neighbouring ids are the same float
     track = np.array([ids.setdefault(word, len(ids)) for word in fields.words(fields.first[heads])], dtype=np.int64)
     limits.check(source, len(ids), MAX_IDS, "body ids")
-    joints = fields.numbers((fields.first[fields.widths == _BODY[-1]][:, None] + np.arange(3)).ravel())
-    joints = joints.reshape(-1, JOINTS, 3)
+    joints = np.stack(list(values[len(single) :].reshape(3, -1, JOINTS)), -1)
     if not np.isfinite(joints).all():
         joints[~np.isfinite(joints).all(-1)] = 0
     return Bodies(len(counts), np.repeat(np.arange(len(counts)), counts), track, joints)
@@ -101,19 +113,15 @@ def read_bodies(source: object, data: bytes) -> Bodies:
 
 def _check_letters(fields: _Fields) -> None:
     """Columns that are not read still show that a file is garbled."""
-    odd = np.flatnonzero(fields.text - np.uint8(1) >= ord("9"))
-    if letter := fields.text[odd].tobytes().translate(None, b"eENanIfity")[:1]:
-        line = int(np.searchsorted(fields.breaks, fields.data.index(letter)))
+    if letter := fields.text[fields.text - np.uint8(1) >= ord("9")].tobytes().translate(None, b"eENanIfity")[:1]:
+        line = fields.line(fields.data.index(letter))
         raise fault(fields.source, line, f"found {letter.decode('latin-1')!r} among the numbers")
 
 
-def _counts(fields: _Fields) -> Indices:
-    """The bodies in each frame, once every line is known to have the fields that those counts call for."""
+def _counts(fields: _Fields, single: Indices, values: Floats) -> Indices:
+    """The bodies in each frame, from the `values` of the lines with a `single` field. Every line must have the fields
+    that those counts call for."""
     widths, source = fields.widths, fields.source
-    if widths[0] != 1:
-        raise fields.fault(0, "a .skeleton file starts with its number of frames")
-    single = np.flatnonzero(widths == 1)
-    values = fields.numbers(fields.first[single])
     if len(bad := np.flatnonzero(~((values >= 0) & (values < 2**40) & (values == np.floor(values))))):
         raise fields.fault(single[bad[0]], "expected a count")
     frames, of_joints = int(values[0]), widths[single[1:] - 1] == _BODY[0]
@@ -124,12 +132,11 @@ def _counts(fields: _Fields) -> Indices:
 
     allowed = counts.clip(max=limits.BODIES + 1)
     allowed = allowed[: np.searchsorted(np.cumsum(allowed) * len(_BODY), len(widths)) + 1]
-    before = (np.cumsum(allowed) - allowed) * len(_BODY)
-    expected = np.insert(np.tile(_BODY, allowed.sum()), np.append(0, before), 1)
+    expected = np.frombuffer(b"\1" + b"".join(map(_FRAMES.__getitem__, allowed.tolist())), np.uint8)
     shared = min(len(expected), len(widths))
     wrong = np.flatnonzero(expected[:shared] != widths[:shared])
     if len(crowded := np.flatnonzero(allowed > limits.BODIES)):
-        place = int(before[crowded[0]] + crowded[0] + 1)
+        place = int(allowed[: crowded[0]].sum() * len(_BODY) + crowded[0] + 1)
         if place < min(wrong, default=shared):
             raise fields.fault(place, f"has {counts[crowded[0]]} bodies, but the limit is {limits.BODIES}")
     if len(wrong):

@@ -33,9 +33,8 @@ def read_mat(source: object, data: bytes, hints: Hints) -> Recording:
 
 
 def _mat_array(source: object, data: bytes) -> NDArray[Any]:
-    if (
-        version := scipy.io.matlab.matfile_version(file := io.BytesIO(data))[0]
-    ) == 2:  # MATLAB 7.3 writes HDF5, with the axes reversed
+    version = scipy.io.matlab.matfile_version(file := io.BytesIO(data))[0]
+    if version == 2:  # MATLAB 7.3 writes HDF5, with the axes reversed
         with h5py.File(file) as hdf5:
             arrays = {name: item for name, item in hdf5.items() if isinstance(item, h5py.Dataset) and not item.external}
             return np.asarray(arrays[_pick(source, {name: item.shape for name, item in arrays.items()})]).T

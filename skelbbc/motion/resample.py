@@ -17,13 +17,11 @@ def sample_frames(clips: Tensor, times: Tensor) -> Tensor:
     times = times.clamp(0, last)
     before = times.floor().long()
     share = (times - before).to(clips.dtype)[:, None]
-
-    def read(frames: Tensor) -> Tensor:
-        return clips.gather(2, frames[:, None, :, None, None].expand(-1, clips.shape[1], -1, *clips.shape[3:]))
-
-    earlier, later = read(before), read((before + 1).clamp(max=last))
-    share = torch.where(presence(earlier) & presence(later), share, share.round())
-    return torch.lerp(earlier, later, share[..., None, None])
+    starts = torch.arange(0, clips.shape[:3].numel(), last + 1, device=clips.device).view(*clips.shape[:2], 1)
+    rows = starts + torch.stack([before, (before + 1).clamp(max=last)])[:, :, None]
+    pair = clips.flatten(0, 2).index_select(0, rows.flatten()).view(*rows.shape, *clips.shape[3:])
+    share = torch.where(presence(pair).all(0), share, share.round())
+    return torch.lerp(pair[0], pair[1], share[..., None, None])
 
 
 def resample(clips: Tensor, frames: int = FRAMES) -> Tensor:
