@@ -15,6 +15,7 @@ from skelbbc.attacks.search import Search, Setup
 from skelbbc.core.checkpoint import Checkpoint
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.examples import Examples, TensorExamples
+from skelbbc.core.extras import Extras
 from skelbbc.core.models import device_of, freeze
 from skelbbc.core.progress import track
 from skelbbc.core.settings import values_of
@@ -33,6 +34,7 @@ class Attack(Rule):
         labels: Tensor,
         *,
         ids: Sequence[str] | None = None,
+        extras: Extras | None = None,
         seed: int = 0,
         batch_size: int = BATCH_SIZE,
         surrogate: nn.Module | None = None,
@@ -42,14 +44,15 @@ class Attack(Rule):
         """Attack examples in memory. Neither they nor the models are changed.
 
         Random choices follow `seed` and each example's id, which is its position unless `ids` are given. With a
-        `surrogate`, the attack queries that model, and `model` only gives the verdict.
+        `surrogate`, the attack queries that model, and `model` only gives the verdict. `extras` are a batch's, for a
+        model that reads them.
         """
         if not len(inputs):
             raise DataError("There are no examples to attack.")
         parts: list[AttackResult] = []
         self.stream(
             model,
-            TensorExamples(inputs, labels, ids),
+            TensorExamples(inputs, labels, ids, extras),
             parts.append,
             seed=seed,
             batch_size=batch_size,

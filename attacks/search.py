@@ -14,9 +14,12 @@ from skelbbc.attacks.result import AttackResult
 from skelbbc.attacks.rule import Oracle, Rule, State, Task
 from skelbbc.core.errors import DataError
 from skelbbc.core.examples import Batch, Examples
+from skelbbc.core.extras import beside
 from skelbbc.core.models import check_logits, full_precision
 from skelbbc.core.norms import per_example
 from skelbbc.core.streams import Streams
+
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Search:
     """Steps the examples that still stand, and keeps the best confirmed adversary that any query has met."""
 
     def __init__(self, setup: Setup, batch: Batch, ids: NDArray[np.str_]) -> None:
-        self.setup, self.ids = setup, ids
+        self.setup, self.ids, self.extras = setup, ids, batch.extras
         clean, labels = batch.inputs, batch.labels
         setup.rule.domain.check(clean)
         streams = Streams.of(ids, setup.seed, clean.device)
@@ -101,15 +104,16 @@ class Search:
 
     def _ask_guide(self, points: Tensor) -> Tensor:
         guide = self.setup.guide
-        return guide(points, self._draws("guide", self.active)) if _is_randomized(guide) else guide(points)
+        with beside(self.extras, self.active):
+            return guide(points, self._draws("guide", self.active)) if _is_randomized(guide) else guide(points)
 
     def _draws(self, purpose: str, rows: Tensor) -> Streams:
         """Streams for a randomised model, which differ from query to query."""
         return Streams(self.whole.streams.keys[rows] + self.ledger["queries"][rows]).branch(purpose)
 
     @torch.no_grad()
-    def _verdict(self, points: Tensor, streams: Streams) -> Tensor:
-        with full_precision(points.device):
+    def _verdict(self, points: Tensor, streams: Streams, rows: Tensor | slice = _ALL) -> Tensor:
+        with full_precision(points.device), beside(self.extras, rows):
             return _logits(self.setup.judge, points, streams).float()
 
     def _observe(self, points: Tensor, logits: Tensor, finite: Tensor | None) -> None:
@@ -125,7 +129,7 @@ class Search:
         task, ledger = self.whole[rows], self.ledger
         usable = points.isfinite()
         points = self.setup.rule.confine(torch.where(usable, points, task.clean), task.clean)
-        logits = self._verdict(points, self._draws("judge", rows))
+        logits = self._verdict(points, self._draws("judge", rows), rows)
         finite, loss = logits.isfinite().all(1), task.goal.loss(logits, task.labels, task.targets)
         ledger["non_finite"][rows] |= ~(finite & usable.flatten(1).all(1))
         settled = ledger["found"][rows] & (task.goal.stops | (loss >= ledger["loss"][rows]))

@@ -6,12 +6,15 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from skelbbc.classifiers.ctrgcn import CTRGCN
+from skelbbc.classifiers.msg3d import MSG3D
+from skelbbc.classifiers.sgn import SGN
 from skelbbc.classifiers.stgcn import STGCN
 from skelbbc.core.errors import DataError, choose
 from skelbbc.core.weights import differences, read_weights
 from skelbbc.motion import Skeleton
 
-CLASSIFIERS: dict[str, Callable[..., nn.Module]] = {"stgcn": STGCN}
+CLASSIFIERS: dict[str, Callable[..., nn.Module]] = {"stgcn": STGCN, "ctrgcn": CTRGCN, "sgn": SGN, "msg3d": MSG3D}
 SIZES = ("full", "small", "tiny")
 
 

@@ -4,6 +4,8 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from skelbbc.classifiers.folded.stgcn import FoldedSTGCN
+from skelbbc.classifiers.layers import GraphNetwork
 from skelbbc.core.errors import choose
 from skelbbc.motion import Skeleton
 from skelbbc.motion.graph import adjacency, hops
@@ -66,12 +68,13 @@ class Block(nn.Module):
         return torch.relu(outputs if self.residual is None else outputs + self.residual(hidden))
 
 
-class STGCN(nn.Module):
-    """Maps (clips, persons, frames, joints, axes) to logits. An absent person's zeros count in the pooling."""
-
+class STGCN(GraphNetwork):
     A: Tensor
 
-    def __init__(self, skeleton: Skeleton, classes: int, *, axes: int = 3, size: str = "full") -> None:
+    def __init__(
+        self, skeleton: Skeleton, classes: int, *, axes: int = 3, size: str = "full", persons: int = 2
+    ) -> None:
+        """It takes any number of `persons`."""
         super().__init__()
         widths, strides, dropout = choose("size", size, SIZES)
         self.register_buffer("A", spatial_partition(skeleton))
@@ -84,18 +87,17 @@ class STGCN(nn.Module):
         self.fcn = nn.Conv2d(widths[-1], classes, 1)
         self.apply(_initialise)
 
-    def forward_features(self, clips: Tensor) -> Tensor:
-        poses = self.data_bn(rearrange(clips, "n m t v c -> (n m t) (v c)"))
-        hidden = rearrange(poses, "(p t) (v c) -> p c t v", t=clips.shape[2], c=clips.shape[4])  # channels last
+    @property
+    def head(self) -> nn.Conv2d:
+        return self.fcn
+
+    def layers(self, hidden: Tensor) -> Tensor:
         for block, importance in zip(self.st_gcn_networks, self.edge_importance, strict=True):
             hidden = block(hidden, self.A * importance)
-        return rearrange(hidden, "(n m) c t v -> n (m t v) c", m=clips.shape[1]).mean(1)
+        return hidden
 
-    def forward_head(self, features: Tensor) -> Tensor:
-        return nn.functional.linear(features, self.fcn.weight.flatten(1), self.fcn.bias)
-
-    def forward(self, clips: Tensor) -> Tensor:
-        return self.forward_head(self.forward_features(clips))
+    def folded(self) -> nn.Module:
+        return FoldedSTGCN(self)
 
 
 def _initialise(module: nn.Module) -> None:

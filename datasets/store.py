@@ -18,6 +18,7 @@ from torch import Tensor
 
 from skelbbc.core.errors import DataError, choose
 from skelbbc.core.examples import Examples
+from skelbbc.core.extras import Extras
 from skelbbc.core.files import Format
 from skelbbc.core.hdf5 import explained, reading, writing
 from skelbbc.datasets.geometry import body_height
@@ -45,6 +46,8 @@ class Description:
     options: Mapping[str, Any] = field(default_factory=dict)  # `DataOptions`, as given or inferred
     notes: Sequence[str] = field(default_factory=list)  # what a user should know
     skipped: Sequence[dict[str, Any]] = field(default_factory=list)  # source, reason, and whether it is damaged
+    rules: str = "own"  # how the files were read: the name of a named set, or of the toolkit that made them
+    source: Mapping[str, Any] = field(default_factory=dict)  # the files had `recorded[order] @ matrix + shift`
     key: str = ""  # a hash of the raw files' names, sizes and times, and of the options
 
 
@@ -166,7 +169,8 @@ class Store(Examples):
         self.subjects = np.char.decode(file["subjects"][:], "utf-8")
         self.labels = torch.from_numpy(file["labels"][:]).long()
         self.splits, self.lengths, self.origins = (file[name][:] for name in ("splits", "lengths", "origins"))
-        self.lost = file["lost"][:] if "lost" in file else np.zeros_like(self.lengths)
+        self.lost = file["lost"][:]
+        self._rotations = torch.from_numpy(file["rotations"][:])
         self.has_scores = "scores" in file
         self._identity = self._file_identity()
 
@@ -195,7 +199,11 @@ class Store(Examples):
 
     def rotations(self, rows: NDArray[np.int64]) -> Tensor:
         """(rows, axes, axes): `clip @ rotation + origin` puts those who are present back where they were recorded."""
-        return self._rows("rotations", rows)
+        return self._rotations[rows]
+
+    def extras(self, rows: NDArray[np.int64]) -> Extras:
+        placing = {"origins": torch.from_numpy(self.origins[rows]), "rotations": self.rotations(rows)}
+        return placing | ({"scores": self._rows("scores", rows)} if self.has_scores else {})
 
     def graphs(self, split: str | None = None) -> Graphs:
         """The clips, or those of one split, as PyTorch Geometric graphs."""

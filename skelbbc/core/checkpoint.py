@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from skelbbc.core import parallel
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.files import Format, atomic
 
@@ -22,10 +23,13 @@ _HASH_BYTES = 32
 
 
 class Checkpoint:
-    """One file with a job's state. With no `path`, nothing is saved and signals keep their usual effect."""
+    """One file with a job's state. With no `path`, nothing is saved and signals keep their usual effect.
 
-    def __init__(self, path: Path | None) -> None:
-        self.path = path
+    The processes of a `shared` job stop together, and the first of them writes the file.
+    """
+
+    def __init__(self, path: Path | None, *, shared: bool = False) -> None:
+        self.path, self._shared = path, shared and parallel.size() > 1
         try:
             self._period = float(os.environ.get(SECONDS, 15))
         except ValueError:
@@ -34,6 +38,9 @@ class Checkpoint:
         self._stopping = False
 
     def load(self) -> dict[str, Any] | None:
+        return parallel.lead(self._read) if self._shared else self._read()
+
+    def _read(self) -> dict[str, Any] | None:
         if self.path is None or not self.path.exists():
             return None
         content = self.path.read_bytes()
@@ -46,8 +53,9 @@ class Checkpoint:
 
     def offer(self, state: Callable[[], dict[str, Any]]) -> None:
         """Call between steps. Saves if it is time to; after Ctrl-C or SIGTERM, saves and raises KeyboardInterrupt."""
-        stopping = self._stopping
-        if self.path is not None and (stopping or time.monotonic() - self._saved_at >= self._period):
+        stopping = bool(parallel.total(torch.tensor(int(self._stopping)))) if self._shared else self._stopping
+        due = stopping or time.monotonic() - self._saved_at >= self._period
+        if self.path is not None and due and not (self._shared and parallel.rank()):
             body = io.BytesIO()
             torch.save({**FORMAT.header, **state()}, body)
             with atomic(self.path) as partial:
@@ -68,7 +76,7 @@ class Checkpoint:
             return
 
         def note(*_: object) -> None:
-            if self._stopping:
+            if self._stopping and not self._shared:  # torchrun passes on a Ctrl-C that its processes have had already
                 raise KeyboardInterrupt
             self._stopping = True
 

@@ -1,9 +1,13 @@
 """The contract that holds everything that differs between kinds of input."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, Literal, Protocol
 
 from torch import Tensor
+
+from skelbbc.core.errors import choose
+from skelbbc.core.examples import Batch
 
 Recipe = Literal["paper", "authors"]
 
@@ -49,6 +53,10 @@ class Domain(ABC):
     @abstractmethod
     def augment(self, inputs: Tensor) -> Tensor:
         """Random variants with the same labels."""
+
+    def augment_batch(self, batch: Batch, kind: str = "default") -> Batch:
+        """`augment`, or another `kind` that the domain offers, with the extras kept in step."""
+        return replace(batch, inputs=choose("augmentation", kind, {"default": self.augment})(batch.inputs))
 
     @abstractmethod
     def sizes(self, moved: Tensor, clean: Tensor) -> dict[str, Tensor]:

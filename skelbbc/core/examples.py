@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,20 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from skelbbc.core.errors import DataError
+from skelbbc.core.extras import Extras
 
 
 @dataclass(frozen=True)
 class Batch:
     inputs: Tensor
     labels: Tensor
+    extras: Extras = field(default_factory=dict)
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(self.inputs.to(device), self.labels.to(device))
+        return Batch(self.inputs.to(device), self.labels.to(device), {k: v.to(device) for k, v in self.extras.items()})
+
+    def __getitem__(self, rows: slice | Tensor) -> "Batch":
+        return Batch(self.inputs[rows], self.labels[rows], {name: values[rows] for name, values in self.extras.items()})
 
 
 class Examples(Dataset[tuple[Tensor, Tensor]], ABC):
@@ -34,6 +39,9 @@ class Examples(Dataset[tuple[Tensor, Tensor]], ABC):
     def read(self, rows: NDArray[np.int64]) -> Tensor:
         """The inputs at these positions, in this order."""
 
+    def extras(self, rows: NDArray[np.int64]) -> Extras:
+        return {}
+
     def __len__(self) -> int:
         return len(self.labels)
 
@@ -43,12 +51,12 @@ class Examples(Dataset[tuple[Tensor, Tensor]], ABC):
 
     def __getitems__(self, rows: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
         """Lets a `DataLoader` read a batch in one call."""
-        batch = self.batch(rows)
-        return list(zip(batch.inputs, batch.labels, strict=True))
+        positions = np.asarray(rows, dtype=np.int64)
+        return list(zip(self.read(positions), self.labels[positions], strict=True))
 
     def batch(self, rows: ArrayLike) -> Batch:
         positions = np.asarray(rows, dtype=np.int64)
-        return Batch(self.read(positions), self.labels[positions])
+        return Batch(self.read(positions), self.labels[positions], self.extras(positions))
 
     def batches(self, size: int) -> Iterator[Batch]:
         for start in range(0, len(self), size):
@@ -68,14 +76,19 @@ class Examples(Dataset[tuple[Tensor, Tensor]], ABC):
 class TensorExamples(Examples):
     """Examples in memory. Without `ids`, an example's id is its position."""
 
-    def __init__(self, inputs: Tensor, labels: Tensor, ids: Sequence[str] | None = None) -> None:
-        self.inputs, self.labels = inputs.detach(), labels.detach().cpu().long()
+    def __init__(
+        self, inputs: Tensor, labels: Tensor, ids: Sequence[str] | None = None, extras: Extras | None = None
+    ) -> None:
+        self.inputs, self.labels, self._extras = inputs.detach(), labels.detach().cpu().long(), extras or {}
         self.ids = np.asarray(np.arange(len(inputs)) if ids is None else ids).astype(np.str_)
         if labels.shape != (len(inputs),) or not len(self.ids) == len(set(self.ids)) == len(inputs):
             raise DataError(f"{len(inputs)} inputs need as many class numbers and as many distinct ids.")
 
     def read(self, rows: NDArray[np.int64]) -> Tensor:
         return self.inputs[torch.from_numpy(rows)]
+
+    def extras(self, rows: NDArray[np.int64]) -> Extras:
+        return {name: values[torch.from_numpy(rows)] for name, values in self._extras.items()}
 
 
 class _Subset(Examples):
@@ -85,6 +98,9 @@ class _Subset(Examples):
 
     def read(self, rows: NDArray[np.int64]) -> Tensor:
         return self.whole.read(self.rows[rows])
+
+    def extras(self, rows: NDArray[np.int64]) -> Extras:
+        return self.whole.extras(self.rows[rows])
 
 
 def as_examples(data: Dataset[Any]) -> Examples:

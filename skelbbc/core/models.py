@@ -4,13 +4,18 @@ import copy
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from skelbbc.core import parallel
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.examples import Examples
+from skelbbc.core.extras import beside
 
 
 class Defense(nn.Module):
@@ -43,10 +48,36 @@ class Defense(nn.Module):
         return None
 
 
+@dataclass(frozen=True, kw_only=True)
+class FastPath:
+    """How `freeze` treats the models that have a `folded()` form. Verdicts never come from that form."""
+
+    enabled: bool = True
+    compile: bool = True  # on CUDA
+    bfloat16: bool = False
+
+
+_fast_path: ContextVar[FastPath | None] = ContextVar("fast_path", default=None)
+
+
+def fast_path_settings() -> FastPath:
+    return _fast_path.get() or FastPath()
+
+
+@contextmanager
+def fast_path(**settings: bool) -> Iterator[None]:
+    """Change `FastPath`'s settings within the block."""
+    token = _fast_path.set(FastPath(**settings))
+    try:
+        yield
+    finally:
+        _fast_path.reset(token)
+
+
 def freeze(model: nn.Module, *, fold: bool = True) -> nn.Module:
     """A copy of `model` in eval mode with no weight gradients, in its faster `folded()` form where it has one."""
-    frozen = copy.deepcopy(model).eval()
-    if fold and callable(folded := getattr(frozen, "folded", None)):
+    frozen = copy.deepcopy(model).eval().requires_grad_(False)
+    if fold and fast_path_settings().enabled and callable(folded := getattr(frozen, "folded", None)):
         frozen = folded().eval()
     for module in frozen.modules():
         if isinstance(module, nn.RNNBase):  # cuDNN gives input gradients only in train mode
@@ -74,12 +105,26 @@ def full_precision(device: torch.device) -> Iterator[None]:
 def predict(model: nn.Module, examples: Examples, batch_size: int = 32) -> Tensor:
     """The logits of all examples, on the CPU."""
     frozen, device = freeze(model, fold=False), device_of(model)
-    with full_precision(device):
-        return torch.cat([frozen(batch.inputs.to(device)).cpu() for batch in examples.batches(batch_size)])
+
+    def logits(rows: slice) -> Tensor:
+        parts = []
+        for batch in examples.subset(np.arange(len(examples))[rows]).batches(batch_size):
+            with beside(batch.extras), full_precision(device):
+                parts.append(frozen(batch.inputs.to(device)).cpu())
+        return torch.cat(parts)
+
+    return parallel.map_rows(logits, len(examples))
+
+
+def accuracies(model: nn.Module, examples: Examples, batch_size: int = 32) -> dict[str, float]:
+    """The `accuracy`, and the `balanced` one: the mean over the classes that have examples."""
+    right = (predict(model, examples, batch_size).argmax(1) == examples.labels).double()
+    balanced = (examples.labels.bincount(right) / examples.labels.bincount()).nanmean()
+    return {"accuracy": int(right.sum()) / len(right), "balanced": round(float(balanced), 12)}
 
 
 def accuracy(model: nn.Module, examples: Examples, batch_size: int = 32) -> float:
-    return int((predict(model, examples, batch_size).argmax(1) == examples.labels).sum()) / len(examples)
+    return accuracies(model, examples, batch_size)["accuracy"]
 
 
 def check_logits(logits: Tensor, labels: Tensor) -> None:

@@ -7,6 +7,14 @@ from torch import Tensor
 from skelbbc.motion.kinematics import presence, rotation_matrices
 from skelbbc.motion.resample import sample_frames
 
+# The shortest crop, the most yaw and tilt in radians, and the most change of size.
+KINDS = {
+    "default": (0.7, 0.3, 0.1, 0.1),
+    "crop-rotate": (0.5, 0.3, 0.3, 0.0),
+    "rotate": (1.0, 0.3, 0.3, 0.0),
+    "rotate-more": (1.0, 0.5, 0.5, 0.0),
+}
+
 
 def _spread(like: Tensor, *shape: int) -> Tensor:
     """Uniform in (−1, 1), for each clip."""

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from skelbbc.core.domain import Domain, Recipe
-from skelbbc.core.errors import DataError, UsageError
+from skelbbc.core.errors import DataError, UsageError, choose
+from skelbbc.core.examples import Batch
 from skelbbc.motion import augment
 from skelbbc.motion.distance import MotionDistance
 from skelbbc.motion.kinematics import bone_lengths, presence, time_difference, unbroken
@@ -70,7 +71,17 @@ class MotionDomain(Domain):
         return self.constrain(mean_pose + self.unit * (2 * torch.rand_like(like) - 1), like)
 
     def augment(self, inputs: Tensor) -> Tensor:
-        return augment.scale(augment.rotate(augment.crop(inputs)))
+        return self.augment_batch(Batch(inputs, torch.zeros(len(inputs)))).inputs
+
+    def augment_batch(self, batch: Batch, kind: str = "default") -> Batch:
+        shortest, yaw, tilt, change = choose("augmentation", kind, augment.KINDS)
+        clips, extras = batch.inputs, dict(batch.extras)
+        if shortest < 1 and "scores" in extras:
+            both = augment.crop(torch.cat([clips, extras["scores"][..., None]], -1), shortest)
+            clips, extras["scores"] = both[..., :-1], both[..., -1]
+        elif shortest < 1:
+            clips = augment.crop(clips, shortest)
+        return Batch(augment.scale(augment.rotate(clips, yaw, tilt), change), batch.labels, extras)
 
     def sizes(self, moved: Tensor, clean: Tensor) -> dict[str, Tensor]:
         """Over those who are present: `mean`, `rms` and `max` of the joints' displacement, the largest change of a

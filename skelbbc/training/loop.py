@@ -15,11 +15,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from skelbbc.core import parallel
 from skelbbc.core.checkpoint import Checkpoint
 from skelbbc.core.errors import DataError, SkelbbcError
 from skelbbc.core.examples import Batch, Examples
 from skelbbc.core.models import device_of
 from skelbbc.core.progress import log, track
+
+Update = Tensor | Iterator[Tensor]
+"""A loss that every process computes alike; or this process's parts of one, whose gradients are accumulated."""
 
 
 class Objective(ABC):
@@ -29,7 +33,7 @@ class Objective(ABC):
         self.state: dict[str, Tensor] = {}
 
     @abstractmethod
-    def losses(self, model: nn.Module, batch: Batch) -> Iterator[Tensor]:
+    def losses(self, model: nn.Module, batch: Batch) -> Iterator[Update]:
         """Yield a loss for each update that this batch should drive. The weights move between yields."""
 
 
@@ -81,6 +85,7 @@ def fit(
     schedule: Schedule,
     *,
     score: Callable[[], float] | None = None,
+    scale_losses: bool = False,
     seed: int = 0,
     checkpoint: Path | None = None,
     title: str = "Training",
@@ -88,28 +93,33 @@ def fit(
     """Train `model` in place, and leave it in eval mode with the latest of the weights whose `score` was best.
 
     All that is random in a step derives from `seed` and the step's number, so a job resumed from `checkpoint` ends as
-    one that never stopped. The caller deletes the checkpoint once it has stored the result.
+    one that never stopped. The caller deletes the checkpoint once it has stored the result. `scale_losses` is for float16.
+
+    Within `parallel.joined`, every process calls this with the same arguments, and is given the same batches.
     """
     if not len(examples):
         raise DataError("There are no training examples.")
-    device, saver = device_of(model), Checkpoint(checkpoint)
+    device, saver = device_of(model), Checkpoint(checkpoint, shared=True)
+    scaler = torch.GradScaler(device.type, enabled=scale_losses)
     done = 0
     best: dict[str, Any] = {"score": -math.inf, "step": schedule.steps}
     if saved := saver.load():
         done, best = saved["step"], saved["best"]
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
+        scaler.load_state_dict(saved["scaler"])
         objective.state = {name: value.to(device) for name, value in saved["objective"].items()}
         log.info("%s: resuming after step %d of %d", title, done, schedule.steps)
 
     def state() -> dict[str, Any]:
         parts = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "objective": objective.state}
-        return {"step": done, "best": best, **parts}
+        return {"step": done, "best": best, "scaler": scaler.state_dict(), **parts}
 
     def read(step: int) -> Batch:
         return examples.batch(batch_rows(len(examples), schedule.batch_size, seed, step))
 
     model.train()
+    parallel.follow([*model.parameters(), *model.buffers()])
     batch = read(done)
     with saver.catching_signals(), track(title, schedule.steps, done) as report, torch.enable_grad():
         while done < schedule.steps:
@@ -117,15 +127,15 @@ def fit(
                 for group in optimizer.param_groups:
                     group["lr"] = schedule.rate(done / schedule.steps)
             with seeded(device, seed, 1, done):
-                for loss in objective.losses(model, batch.to(device)):
-                    optimizer.zero_grad()
-                    loss.backward()
-                    optimizer.step()
+                for update in objective.losses(model, batch.to(device)):
+                    loss = _apply(update, model, optimizer, scaler)
             done += 1
             batch = read(done)  # before anything waits for a GPU, which is still at work on this step
-            if not math.isfinite(last := loss.item()):
+            if not math.isfinite(last := parallel.total(loss).item()):
                 raise Diverged(f"{title} diverged at step {done}: the loss is {last}. Lower the learning rate.")
             due = done % schedule.validate_every == 0 or done == schedule.steps
+            if due:
+                parallel.follow(model.buffers())  # each process has BatchNorm statistics of its own
             if score is not None and due and (now := score()) >= best["score"]:
                 best = {"score": now, "step": done, "model": copy.deepcopy(model.state_dict())}
             report(done, f"loss {last:.3f}")
@@ -134,6 +144,21 @@ def fit(
         model.load_state_dict(best["model"])
     model.eval().zero_grad()
     return Outcome(schedule.steps, best["step"], best["score"] if "model" in best else None)
+
+
+def _apply(update: Update, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.GradScaler) -> Tensor:
+    """Take one step, and give this process's share of the loss."""
+    parts, share = ([update], 1 / parallel.size()) if isinstance(update, Tensor) else (update, 1)
+    optimizer.zero_grad()
+    loss = torch.zeros((), device=device_of(model))
+    for part in parts:
+        scaler.scale(part).backward()
+        loss += part.detach()
+    parallel.add_gradients(model.parameters(), share)
+    scaler.scale(loss)  # a process that had no part must still start its scaler
+    scaler.step(optimizer)
+    scaler.update()
+    return share * loss
 
 
 class Diverged(SkelbbcError):

@@ -2,49 +2,52 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from skelbbc.core import parallel
 from skelbbc.core.domain import Domain
 from skelbbc.core.examples import Batch, as_examples
-from skelbbc.core.models import accuracy
-from skelbbc.core.settings import validate
-from skelbbc.training.loop import Objective, Outcome, Schedule, fit
-
-_WARM_UP = 0.1  # the share of training over which the rate rises
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingSettings:
-    epochs: int = 120
-    batch_size: int = 32
-    optimizer: Literal["adamw", "sgd"] = "adamw"  # SGD has Nesterov momentum 0.9
-    lr: float = 0.01  # the peak, between a linear warm-up and a cosine decay
-    weight_decay: float = 0.05
-    augment: bool = True
-
-    def __post_init__(self) -> None:
-        validate(self, positive=("epochs", "batch_size", "lr"))
-
-    def rate(self, done: float) -> float:
-        if done < _WARM_UP:
-            return self.lr * (0.04 + 0.96 * done / _WARM_UP)
-        return self.lr * (1 + math.cos(math.pi * (done - _WARM_UP) / (1 - _WARM_UP))) / 2
+from skelbbc.core.extras import beside
+from skelbbc.core.models import accuracies, device_of
+from skelbbc.training.loop import Objective, Outcome, Schedule, Update, fit, seeded
+from skelbbc.training.settings import TrainingSettings
 
 
 class CrossEntropy(Objective):
-    def __init__(self, domain: Domain, augment: bool) -> None:
-        super().__init__()
-        self.domain, self.augment = domain, augment
+    """A model with `separate_logits` is several classifiers in one, and each of them is trained on its own loss."""
 
-    def losses(self, model: nn.Module, batch: Batch) -> Iterator[Tensor]:
-        inputs = self.domain.augment(batch.inputs) if self.augment else batch.inputs
-        yield nn.functional.cross_entropy(model(inputs), batch.labels)
+    def __init__(self, domain: Domain, settings: TrainingSettings, weights: Tensor, precision: torch.dtype) -> None:
+        super().__init__()
+        self.domain, self.settings, self.weights, self.precision = domain, settings, weights, precision
+
+    def losses(self, model: nn.Module, batch: Batch) -> Iterator[Update]:
+        if self.settings.augment:  # every process augments the whole batch, so that their number does not matter
+            batch = self.domain.augment_batch(batch, self.settings.augmentation)
+        yield self._parts(model, batch)
+
+    def _parts(self, model: nn.Module, batch: Batch) -> Iterator[Tensor]:
+        device, processes, count = batch.inputs.device, parallel.size(), len(batch.labels)
+        passes = min(count, processes * math.ceil(count / (self.settings.batch_size * processes)))
+        shares = self.weights[batch.labels] / self.weights[batch.labels].sum()
+        separately = getattr(model, "separate_logits", lambda inputs: [model(inputs)])
+        own_draws = seeded(device, int(torch.randint(2**31, ())), parallel.rank()) if processes > 1 else nullcontext()
+        with own_draws:
+            for number in range(parallel.rank(), passes, processes):
+                rows = slice(count * number // passes, count * (number + 1) // passes)
+                mixed = torch.autocast(device.type, self.precision) if self.precision.itemsize < 4 else nullcontext()
+                with beside(batch.extras, rows), mixed:
+                    outputs = separately(batch.inputs[rows])
+                yield torch.stack([self._loss(logits, batch.labels[rows]) for logits in outputs]).sum(0) @ shares[rows]
+
+    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        smoothing = self.settings.label_smoothing
+        return nn.functional.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=smoothing)
 
 
 def train_classifier(
@@ -58,22 +61,18 @@ def train_classifier(
     checkpoint: Path | None = None,
 ) -> Outcome:
     """Train `model` in place. With `val`, keep the latest of the epochs that were most accurate on it."""
-    settings, examples = settings or TrainingSettings(), as_examples(train)
+    settings, examples, device = settings or TrainingSettings(), as_examples(train), device_of(model)
     held_out = None if val is None else as_examples(val)
-    batch_size = max(1, min(settings.batch_size, len(examples)))
-    per_epoch = math.ceil(len(examples) / batch_size)
-    optimizer: torch.optim.Optimizer
-    if settings.optimizer == "sgd":
-        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9, nesterov=True, weight_decay=settings.weight_decay)
-    else:
-        optimizer = torch.optim.AdamW(model.parameters(), weight_decay=settings.weight_decay)
+    size = max(1, min(settings.batch_size * settings.accumulate, len(examples)))
+    per_epoch, precision = math.ceil(len(examples) / size), settings.dtype_on(device)
     return fit(
         model,
         examples,
-        CrossEntropy(domain, settings.augment),
-        optimizer,
-        Schedule(settings.epochs * per_epoch, batch_size, per_epoch, settings.rate),
-        score=(lambda: accuracy(model, held_out, batch_size)) if held_out else None,
+        CrossEntropy(domain, settings, settings.weights_for(examples.labels).to(device), precision),
+        settings.optimizer_for(model),
+        Schedule(settings.epochs * per_epoch, size, per_epoch, settings.rate),
+        score=(lambda: accuracies(model, held_out, settings.batch_size)[settings.select]) if held_out else None,
+        scale_losses=precision == torch.float16,
         seed=seed,
         checkpoint=checkpoint,
         title="Training the victim",

@@ -13,7 +13,8 @@ from torch.utils.data import Dataset
 from skelbbc.core.domain import Domain
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.examples import as_examples
-from skelbbc.core.models import Defense, accuracy, check_logits, device_of, freeze
+from skelbbc.core.extras import beside
+from skelbbc.core.models import Defense, accuracies, check_logits, device_of, freeze
 from skelbbc.core.progress import log
 from skelbbc.core.sghmc import SGHMC
 from skelbbc.defenses.bbc.heads import Heads, victim_outputs
@@ -47,20 +48,27 @@ class BBC(Defense):
     def fit(
         self, train: Dataset[Any], val: Dataset[Any] | None = None, *, seed: int = 0, checkpoint: Path | None = None
     ) -> Self:
-        """Sample new heads. With `val`, keep the latest that are within a point of the victim's accuracy on it."""
+        """Sample new heads. With `val`, keep the latest within a point of the victim's plain and balanced accuracy."""
         settings, examples, device = self.settings, as_examples(train), device_of(self.victim)
         if not len(examples):
             raise DataError("There are no training examples.")
         size, iterations = min(settings.batch_size, len(examples)), settings.iterations_for(len(examples))
-        first = examples.batch(range(size)).to(device).inputs
-        self.domain.check(first)
-        logits, features = victim_outputs(self.victim, first, settings)
+        first = examples.batch(range(size)).to(device)
+        self.domain.check(first.inputs)
+        with beside(first.extras):
+            logits, features = victim_outputs(self.victim, first.inputs, settings)
         check_logits(logits, examples.labels)
         with seeded(torch.device("cpu"), seed, 0):
             heads = self.heads = Heads(features.shape[1], logits.shape[1], settings).to(device)
 
         held_out = None if val is None else as_examples(val)
-        enough = accuracy(self.victim, held_out, size) - _TOLERANCE if held_out else 0.0
+        before = accuracies(self.victim, held_out, size) if held_out else {}
+
+        def shortfall() -> float:
+            """Zero within the tolerance, and else negative."""
+            after = accuracies(self, held_out, size) if held_out else {}
+            return min(0, *(after[name] - before[name] + _TOLERANCE for name in before))
+
         objective = BBCObjective(freeze(self.victim), heads, self.domain, settings, len(examples))
         burn_in = round(settings.burn_in * iterations * settings.sghmc_steps)
         outcome = fit(
@@ -75,12 +83,12 @@ class BBC(Defense):
                 scale=len(examples),
             ),
             Schedule(iterations, size * settings.heads, math.ceil(iterations / _VALIDATIONS)),
-            score=(lambda: min(accuracy(self, held_out, size), enough)) if held_out else None,
+            score=shortfall if held_out else None,
             seed=seed,
             checkpoint=checkpoint,
             title="Fitting BBC",
         )
-        if outcome.score is not None and outcome.score < enough:
+        if outcome.score is not None and outcome.score < 0:
             log.warning("BBC loses over a point of validation accuracy. Try a higher correction_penalty.")
         self.summary = asdict(outcome) | {"adversaries": objective.adversary_summary()}
         del self.summary["score"]

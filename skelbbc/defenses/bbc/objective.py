@@ -1,12 +1,15 @@
 """BBC's training objective: the two samplers, and the three terms on their samples."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from skelbbc.core import parallel
 from skelbbc.core.domain import Domain
 from skelbbc.core.examples import Batch
+from skelbbc.core.extras import Extras, beside
 from skelbbc.core.losses import cross_entropy, label_logit
 from skelbbc.core.norms import per_example
 from skelbbc.core.sgld import sgld
@@ -26,15 +29,17 @@ class BBCObjective(Objective):
 
     def losses(self, model: nn.Module, batch: Batch) -> Iterator[Tensor]:
         settings = self.settings
-        inputs = self.domain.augment(batch.inputs) if settings.augment else batch.inputs
-        parts, labels = inputs.chunk(settings.heads), batch.labels.view(settings.heads, -1)
-        clean, negatives, adversaries = self._outputs(list(parts)), None, None
+        batch = self.domain.augment_batch(batch) if settings.augment else batch
+        labels = batch.labels.view(settings.heads, -1)
+        parts = [batch[start : start + labels.shape[1]] for start in range(0, labels.numel(), labels.shape[1])]
+        clean, negatives, adversaries = self._outputs([part.inputs for part in parts], parts), None, None
         if settings.negative_weight:
-            negatives = self._outputs([self.sample_negatives(head, part) for head, part in enumerate(parts)])
+            samples = [self.sample_negatives(head, part.inputs, part.extras) for head, part in enumerate(parts)]
+            negatives = self._outputs(samples, parts)
         if settings.adversary_weight:
-            moved = [self.sample_adversaries(head, part, labels[head]) for head, part in enumerate(parts)]
-            adversaries = self._outputs(moved)
-            self._record(torch.cat(moved), inputs, (adversaries[0].argmax(-1) != labels).flatten())
+            moved = [self.sample_adversaries(n, part.inputs, part.labels, part.extras) for n, part in enumerate(parts)]
+            adversaries = self._outputs(moved, parts)
+            self._record(torch.cat(moved), batch.inputs, (adversaries[0].argmax(-1) != labels).flatten())
         for _ in range(settings.sghmc_steps):  # the samples are constants now, so these steps touch only the heads
             yield self.loss(labels, clean, negatives, adversaries)
 
@@ -62,33 +67,34 @@ class BBCObjective(Objective):
         loss = loss + settings.correction_penalty * torch.stack(penalties).mean(0)
         return loss.mean(1).sum() + self.heads.prior_energy(settings.prior_scale) / self.examples
 
-    def sample_negatives(self, head: int, like: Tensor) -> Tensor:
+    def sample_negatives(self, head: int, like: Tensor, extras: Extras | None = None) -> Tensor:
         """Continue some of this head's persistent chains on `log Σ_y exp g(x)[y]`; a few restart from noise."""
         settings, name, count = self.settings, f"chains {head}", len(like)
         if settings.restart == 1 or not settings.buffer:
-            return self._advance_negatives(head, self.domain.noise(like))
+            return self._advance_negatives(head, self.domain.noise(like), extras)
         if name not in self.state:
             self.state[name] = self.domain.noise(like[torch.arange(max(settings.buffer, count)) % count])
         chains = self.state[name]
         rows = torch.randperm(len(chains), device=like.device)[:count]
         restarts = per_example(torch.rand(count, device=like.device) < settings.restart, like)
-        chains[rows] = self._advance_negatives(head, torch.where(restarts, self.domain.noise(like), chains[rows]))
+        start = torch.where(restarts, self.domain.noise(like), chains[rows])
+        chains[rows] = self._advance_negatives(head, start, extras)
         return chains[rows]
 
-    def _advance_negatives(self, head: int, start: Tensor) -> Tensor:
+    def _advance_negatives(self, head: int, start: Tensor, extras: Extras | None) -> Tensor:
         settings = self.settings
-        gradient = self._gradient(head, lambda logits: logits.logsumexp(-1))
+        gradient = self._gradient(head, lambda logits, rows: logits.logsumexp(-1), extras)
         return self._chain(
             start, start, gradient, settings.negative_steps, settings.negative_rate, settings.negative_noise
         )
 
-    def sample_adversaries(self, head: int, clean: Tensor, labels: Tensor) -> Tensor:
+    def sample_adversaries(self, head: int, clean: Tensor, labels: Tensor, extras: Extras | None = None) -> Tensor:
         """Chains on `g(x̃)[y] − λ·d(x, x̃)`, from a random perturbation of each example."""
         settings = self.settings
         if settings.adversary_class == "random":
             labels = torch.randint_like(labels, self.heads.second.shape[-1])
         distance = self.domain.distance(clean, settings.distance)
-        climb = self._gradient(head, lambda logits: label_logit(logits, labels))
+        climb = self._gradient(head, lambda logits, rows: label_logit(logits, labels[rows]), extras)
 
         def gradient(moved: Tensor) -> Tensor:
             return climb(moved).sub(distance.value_and_gradient(moved)[1], alpha=settings.distance_weight)
@@ -112,26 +118,38 @@ class BBCObjective(Objective):
             constrain=lambda moved: domain.constrain(moved, clean),
         )
 
-    def _gradient(self, head: int, density: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        """The input gradient of `density` of the logits that this head's chains follow."""
+    def _gradient(
+        self, head: int, density: Callable[[Tensor, slice], Tensor], extras: Extras | None
+    ) -> Callable[[Tensor], Tensor]:
+        """The input gradient of `density` of the logits that this head's chains follow.
+
+        Several processes draw the same random numbers, and divide only these passes through the victim.
+        """
         settings = self.settings
 
-        def gradient(points: Tensor) -> Tensor:
-            points = points.detach().requires_grad_()
-            logits, features = victim_outputs(self.victim, points, settings)
+        def gradient(points: Tensor, rows: slice) -> Tensor:
+            points = points[rows].detach().requires_grad_()
+            with beside(extras or {}, rows):
+                logits, features = victim_outputs(self.victim, points, settings)
             each = logits + self.heads(features)
             if settings.follow == "head":
                 followed = each[head]
             else:  # averaged probabilities have no energy to follow, so those ensembles use their mean logits
                 followed = each.sum(0) if settings.ensemble == "logits" else each.mean(0)
-            return torch.autograd.grad(density(followed).sum(), points)[0]
+            return torch.autograd.grad(density(followed, rows).sum(), points)[0]
 
-        return gradient
+        return lambda points: parallel.map_rows(partial(gradient, points), len(points))
 
     @torch.no_grad()
-    def _outputs(self, parts: list[Tensor]) -> Outputs:
-        logits, features = zip(*(victim_outputs(self.victim, part, self.settings) for part in parts), strict=True)
-        return torch.stack(logits), torch.stack(features)
+    def _outputs(self, samples: list[Tensor], parts: list[Batch]) -> Outputs:
+        def joined(points: Tensor, extras: Extras, rows: slice) -> Tensor:
+            with beside(extras, rows):
+                return torch.cat(victim_outputs(self.victim, points[rows], self.settings), 1)
+
+        pairs = zip(samples, parts, strict=True)
+        both = torch.stack([parallel.map_rows(partial(joined, x, part.extras), len(x)) for x, part in pairs])
+        classes = self.heads.second.shape[-1]
+        return both[..., :classes], both[..., classes:]
 
     def _record(self, moved: Tensor, clean: Tensor, wrong: Tensor) -> None:
         measures = self.domain.sizes(moved, clean) | {"misclassified": wrong.double()}

@@ -1,0 +1,102 @@
+"""CTR-GCN (Chen et al. 2021). At full size its state dict and its outputs are the official model's."""
+
+import torch
+from torch import Tensor, nn
+
+from skelbbc.classifiers.folded.ctrgcn import FoldedCTRGCN
+from skelbbc.classifiers.layers import GraphNetwork, TemporalUnit, skip_connection
+from skelbbc.core.errors import choose
+from skelbbc.motion import Skeleton
+
+# Each block's width and stride in time.
+SIZES = {
+    "full": ((64, 64, 64, 64, 128, 128, 128, 256, 256, 256), (1, 1, 1, 1, 2, 1, 1, 2, 1, 1)),
+    "small": ((16, 32, 32, 64), (2, 2, 1, 1)),
+    "tiny": ((16, 32), (3, 2)),
+}
+
+
+def directed_partition(skeleton: Skeleton) -> Tensor:
+    """(3, joints, joints): each joint itself, its children, and its parent, who is shared among the children."""
+    children, parents = skeleton.bones
+    inward = torch.zeros(len(skeleton.joints), len(skeleton.joints))
+    inward[parents, children] = 1
+    return torch.stack([torch.eye(len(inward)), inward, inward.T / inward.sum(1).clamp(min=1)])
+
+
+class RefinedGraph(nn.Module):
+    """Mixes the joints by a shared graph, plus one that is computed for each person and channel."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        relations = max(8, inputs // 8)
+        self.conv1, self.conv2 = nn.Conv2d(inputs, relations, 1), nn.Conv2d(inputs, relations, 1)
+        self.conv3, self.conv4 = nn.Conv2d(inputs, outputs, 1), nn.Conv2d(relations, outputs, 1)
+
+    def forward(self, hidden: Tensor, shared: Tensor, alpha: Tensor) -> Tensor:
+        pose = hidden.mean(2, keepdim=True)
+        graphs = alpha * self.conv4(torch.tanh(self.conv1(pose).mT - self.conv2(pose))) + shared
+        mixed: Tensor = self.conv3(hidden) @ graphs.mT
+        return mixed
+
+
+class GraphUnit(nn.Module):
+    def __init__(self, inputs: int, outputs: int, graph: Tensor) -> None:
+        super().__init__()
+        self.PA, self.alpha = nn.Parameter(graph.clone()), nn.Parameter(torch.zeros(1))
+        self.convs = nn.ModuleList(RefinedGraph(inputs, outputs) for _ in graph)
+        self.down = nn.Sequential(*[nn.Conv2d(inputs, outputs, 1), nn.BatchNorm2d(outputs)] * (inputs != outputs))
+        self.bn = nn.BatchNorm2d(outputs)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        first, *others = (conv(hidden, shared, self.alpha) for conv, shared in zip(self.convs, self.PA, strict=True))
+        mixed = sum(others, first).contiguous(memory_format=torch.channels_last)
+        return torch.relu(self.bn(mixed) + self.down(hidden))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, graph: Tensor, first: bool) -> None:
+        super().__init__()
+        self.gcn1, self.tcn1 = GraphUnit(inputs, outputs, graph), TemporalUnit(outputs, outputs, 5, 2, stride)
+        self.residual = None if first else skip_connection(inputs, outputs, stride)
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d) and module.bias is not None:
+                nn.init.kaiming_normal_(module.weight, mode="fan_out")
+                nn.init.zeros_(module.bias)
+        for module in self.tcn1.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                nn.init.normal_(module.weight, 1, 0.02)
+        nn.init.constant_(self.gcn1.bn.weight, 1e-6)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        outputs = self.tcn1(self.gcn1(hidden))
+        return torch.relu(outputs if self.residual is None else outputs + self.residual(hidden))
+
+
+class CTRGCN(GraphNetwork):
+    def __init__(
+        self, skeleton: Skeleton, classes: int, *, axes: int = 3, size: str = "full", persons: int = 2
+    ) -> None:
+        super().__init__()
+        (widths, strides), graph = choose("size", size, SIZES), directed_partition(skeleton)
+        self.slots, self.data_bn = persons, nn.BatchNorm1d(persons * len(skeleton.joints) * axes)
+        for number, shape in enumerate(zip((axes, *widths), widths, strides, strict=False), 1):
+            self.add_module(f"l{number}", Block(*shape, graph, first=number == 1))
+        self.fc = nn.Linear(widths[-1], classes)
+        nn.init.normal_(self.fc.weight, 0, (2 / classes) ** 0.5)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [module for module in self.children() if isinstance(module, Block)]
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.fc
+
+    def layers(self, hidden: Tensor) -> Tensor:
+        for block in self.blocks:
+            hidden = block(hidden)
+        return hidden
+
+    def folded(self) -> nn.Module:
+        return FoldedCTRGCN(self)

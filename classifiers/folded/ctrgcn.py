@@ -1,0 +1,59 @@
+"""CTR-GCN, folded."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from skelbbc.classifiers.folded.layers import Constants, Map, Skip, TemporalUnit, merged, scale_and_shift, stacked
+from skelbbc.classifiers.folded.network import Blocks, FoldedGraphNetwork
+
+
+class GraphUnit(Constants):
+    """Products with a transposed operand put the channels first, where the graphs of each channel need them."""
+
+    def __init__(self, plain: Any) -> None:
+        scale, shift = scale_and_shift(plain.bn)
+        values, offsets = stacked([merged(part.conv3) for part in plain.convs])
+        weights, biases = stacked([merged(part.conv4) for part in plain.convs])
+        # Two more inputs, which are 1 and the shared graph, let one product make the whole graphs.
+        refining = torch.cat([weights.flatten(1), biases[:, None]], 1) * plain.alpha
+        super().__init__(
+            values=values.view(3, len(scale), -1) * scale[:, None],
+            offsets=(offsets.view(3, -1) * scale)[..., None],
+            refining=torch.cat([refining, torch.ones_like(biases)[:, None]], 1).view(3, len(scale), -1),
+            shared=torch.stack([torch.ones_like(plain.PA), plain.PA.mT], 1)[:, :, None],
+            shift=shift,
+        )
+        self.ends = Map(*stacked([merged(getattr(part, end)) for end in ("conv1", "conv2") for part in plain.convs]))
+        self.down = Map(*merged(*plain.down)) if len(plain.down) else plain.down
+
+    def forward(self, rows: Tensor, frames: int, joints: int) -> Tensor:
+        pose = rows.view(-1, frames, joints * rows.shape[1]).sum(1) / frames
+        persons = len(pose)
+        ends = self.ends(pose.view(-1, rows.shape[1])).T.contiguous().view(2, 3, -1, persons, joints)
+        relations = (ends[0, ..., None, :] - ends[1, ..., None]).tanh_()
+        relations = torch.cat([relations, self.shared.expand(-1, -1, persons, -1, -1)], 1).flatten(2)
+        mixed = self.shift.repeat_interleave(persons).view(-1, 1, 1)
+        for part, relation in enumerate(relations):
+            graphs = (self.refining[part] @ relation).view(-1, joints, joints)
+            values = torch.addmm(self.offsets[part], self.values[part], rows.T).view(-1, frames, joints)
+            mixed = mixed.baddbmm_(values, graphs) if part else torch.baddbmm(mixed, values, graphs)
+        return torch.add(self.down(rows), mixed.view(len(self.shift), -1).T).contiguous().relu_()
+
+
+class Block(Constants):
+    def __init__(self, plain: Any) -> None:
+        super().__init__()
+        self.graph, self.temporal, self.stride = GraphUnit(plain.gcn1), TemporalUnit(plain.tcn1), plain.tcn1.stride
+        self.skip = None if plain.residual is None else Skip(plain.residual)
+
+    def forward(self, rows: Tensor, frames: int, joints: int) -> Any:
+        outputs = self.temporal(self.graph(rows, frames, joints), frames, joints)
+        return (outputs if self.skip is None else outputs.add_(self.skip(rows, frames, joints))).relu_()
+
+
+class FoldedCTRGCN(FoldedGraphNetwork):
+    def __init__(self, plain: Any) -> None:
+        blocks = list(map(Block, plain.blocks))
+        super().__init__(plain, Blocks(blocks), chunk=400_000 // len(blocks[0].graph.shift))

@@ -1,0 +1,73 @@
+"""MS-G3D, folded. The graphs' rows are ordered so that each product lands in the layout that the next one reads."""
+
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from skelbbc.classifiers.folded.layers import Constants, Map, Skip, TemporalUnit, merged
+from skelbbc.classifiers.folded.network import Blocks, FoldedGraphNetwork
+
+
+class GraphUnit(Constants):
+    def __init__(self, plain: Any, window: int = 1) -> None:
+        graph = plain.graph.double() + plain.A_res
+        super().__init__(graph=rearrange(graph, "(k a v) u -> (v a k) u", a=window, v=graph.shape[1] // window))
+        self.map = Map(*merged(*plain.mlp.layers[:2]))
+
+    def forward(self, nodes: Tensor) -> Any:
+        mixed = torch.bmm(self.graph.expand(len(nodes), -1, -1), nodes)
+        return self.map(mixed.view(-1, len(self.map.weight))).relu_()
+
+
+class WindowUnit(Constants):
+    def __init__(self, plain: Any) -> None:
+        (windows, unit), (weight, bias) = plain.gcn3d, merged(plain.out_conv, plain.out_bn)
+        super().__init__(weight=rearrange(weight, "d c 1 a 1 -> (a c) d"), bias=bias)
+        self.window, self.stride, self.unit = windows.window, windows.stride, GraphUnit(unit, windows.window)
+
+    def forward(self, rows: Tensor, frames: int, joints: int) -> Any:
+        """The rows that `weight` maps."""
+        padded = nn.functional.pad(rows.view(-1, frames, joints * rows.shape[1]), (0, 0, *[self.window // 2] * 2))
+        starts = torch.arange(0, frames, self.stride, device=rows.device)
+        nodes = padded.index_select(1, (starts[:, None] + torch.arange(self.window, device=rows.device)).flatten())
+        return self.unit(nodes.view(-1, self.window * joints, rows.shape[1])).view(-1, len(self.weight))
+
+
+class TemporalBlock(TemporalUnit):
+    """Without its ReLU."""
+
+    def __init__(self, plain: Any) -> None:
+        super().__init__(plain)
+        self.skip = Skip(plain.residual)
+
+    def forward(self, rows: Tensor, frames: int, joints: int) -> Tensor:
+        return super().forward(rows, frames, joints).add_(self.skip(rows, frames, joints))
+
+
+class Stage(Constants):
+    def __init__(self, factorised: Any, units: Any, last: Any) -> None:
+        super().__init__()
+        self.spatial, self.units = GraphUnit(factorised[0]), nn.ModuleList(map(WindowUnit, units))
+        self.first, self.second, self.last = map(TemporalBlock, (*factorised[1:], last))
+        self.stride = self.first.stride
+        # The units' biases are added where the second block adds its own.
+        biases = sum(unit.bias for unit in self.units).split(self.second.width)
+        owners = [*((taps, "bias") for taps in self.second.taps), (self.second, "shift"), (self.second.direct, "bias")]
+        for (owner, name), bias in zip(owners, biases, strict=True):
+            setattr(owner, name, getattr(owner, name) + bias)
+
+    def forward(self, rows: Tensor, frames: int, joints: int) -> Any:
+        kept = -(-frames // self.stride)
+        outputs = self.first(self.spatial(rows.view(-1, joints, rows.shape[1])), frames, joints).relu_()
+        outputs = self.second(outputs, kept, joints)
+        for unit in self.units:
+            outputs.addmm_(unit(rows, frames, joints), unit.weight)
+        return self.last(outputs.relu_(), kept, joints).relu_()
+
+
+class FoldedMSG3D(FoldedGraphNetwork):
+    def __init__(self, plain: Any) -> None:
+        stages = [Stage(*stage) for stage in plain.stages]
+        super().__init__(plain, Blocks(stages), chunk=200_000 // len(stages[0].spatial.map.bias))

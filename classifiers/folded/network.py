@@ -1,0 +1,117 @@
+"""What the folded backbones share: how sequences are fed to their layers, and the skipping of absent persons."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skelbbc.classifiers.folded.layers import Constants, Map, merged, scale_and_shift
+from skelbbc.classifiers.layers import GraphNetwork, check_slots
+from skelbbc.core.errors import reason
+from skelbbc.core.models import fast_path_settings
+from skelbbc.core.progress import log
+from skelbbc.motion.kinematics import presence
+
+
+class Folded(Constants):
+    """`body` maps sequences (n, frames, joints, channels) to features (n, width). It may be in bfloat16; the
+    normalisation before it and the head after it never are."""
+
+    def __init__(self, body: nn.Module, head: Any, chunk: int, **tensors: Tensor) -> None:
+        """On the CPU, `body` takes about `chunk` joint positions at a time, so that its tensors stay in the cache."""
+        super().__init__(**tensors)
+        self.body, self.head, self.chunk = body, Map(*merged(head)), chunk
+        self.to(head.weight.dtype)
+        if fast_path_settings().bfloat16:
+            self.body.bfloat16()
+        self.compiles = fast_path_settings().compile
+        self._compiled: dict[tuple[int, ...], Callable[[Tensor], Tensor]] = {}
+
+    def run(self, sequences: Tensor) -> Tensor:
+        inputs = sequences.to(next(self.body.buffers()).dtype)
+        if inputs.is_cuda:
+            if self.compiles and (shape := tuple(inputs.shape[1:])) not in self._compiled:
+                self._compiled[shape] = compiled(self.body, inputs)
+            features = self._compiled.get(tuple(inputs.shape[1:]), self.body)(inputs)
+        else:
+            parts = min(len(inputs), 1 + inputs.shape[:3].numel() // self.chunk)
+            features = torch.cat([self.body(part) for part in inputs.tensor_split(parts)])
+        return features.to(sequences.dtype)
+
+    def forward_head(self, features: Tensor) -> Any:
+        return self.head(features)
+
+    def forward(self, clips: Tensor) -> Any:
+        return self.head(self.forward_features(clips))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_compiled": {}}
+
+
+def compiled(body: nn.Module, sample: Tensor, backend: str = "inductor") -> Callable[[Tensor], Tensor]:
+    """`body` under `torch.compile`, for any number of sequences; or as it is, unless the two agree on `sample`."""
+
+    def outputs(function: Callable[[Tensor], Tensor]) -> Iterable[Tensor]:
+        with torch.enable_grad():
+            points = torch.cat([sample[:2], sample[:1]]).detach().requires_grad_()
+            features = function(points)
+            return features.detach().float(), torch.autograd.grad(features.sum(), points)[0].float()
+
+    def function(sequences: Tensor) -> Tensor:
+        if len(sequences) < 2 or not sequences.requires_grad:  # each of these cases would be compiled anew
+            return torch.as_tensor(body(sequences))
+        sequences = sequences.contiguous()
+        torch._dynamo.maybe_mark_dynamic(sequences, 0)
+        return torch.as_tensor(fused(sequences))
+
+    log.info("Compiling the victim, which may take minutes. --no-compile skips this.")
+    expected = outputs(body)
+    try:
+        fused = torch.compile(body, backend=backend, fullgraph=True)
+        for plain, found in zip(expected, outputs(function), strict=True):
+            if not (found - plain).norm() <= (0.3 if sample.dtype == torch.bfloat16 else 0.05) * plain.norm():
+                raise ArithmeticError("its results differ")
+    except Exception as error:  # a missing compiler, an old GPU, or a fault of the compiler's own
+        log.warning("The victim runs uncompiled, as torch.compile failed (%s).", reason(error))
+        return body
+    return function
+
+
+class Blocks(nn.Module):
+    """Runs blocks that map (rows, frames, joints) to rows, and have a `stride`. Then it pools."""
+
+    def __init__(self, blocks: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.blocks: Any = nn.ModuleList(blocks)
+
+    def forward(self, sequences: Tensor) -> Tensor:
+        _, frames, joints, axes = sequences.shape
+        rows = sequences.reshape(-1, axes)
+        for block in self.blocks:
+            rows, frames = block(rows, frames, joints), -(-frames // block.stride)
+        return rows.view(-1, frames * joints, rows.shape[1]).sum(1) / (frames * joints)
+
+
+class FoldedGraphNetwork(Folded):
+    """Runs only the persons who are present. An absent one's features depend on their slot and the length alone."""
+
+    def __init__(self, plain: GraphNetwork, body: nn.Module, chunk: int) -> None:
+        scale, shift = scale_and_shift(plain.data_bn)
+        super().__init__(body, plain.head, chunk, scale=scale, shift=shift)
+        self.slots = plain.slots
+        self._absent: dict[object, Tensor] = {}
+
+    def forward_features(self, clips: Tensor) -> Tensor:
+        check_slots(self.slots, clips)
+        scale, shift = (values.view(-1, 1, *clips.shape[3:]) for values in (self.scale, self.shift))
+        sequences = torch.addcmul(shift, clips, scale).flatten(0, 1)
+        rows = presence(clips).any(2).flatten().nonzero()[:, 0]
+        if len(rows) in (0, len(sequences)):
+            features = self.run(sequences)
+        else:
+            if (key := (clips.shape[1:], clips.dtype, clips.device)) not in self._absent:
+                self._absent[key] = self.run(shift.expand(clips.shape[1:]))
+            features = self._absent[key].repeat(len(clips), 1)
+            features = features.index_copy(0, rows, self.run(sequences.index_select(0, rows)))
+        return features.view(*clips.shape[:2], -1).mean(1)

@@ -1,0 +1,90 @@
+"""SGN, folded."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skelbbc.classifiers.folded.layers import Constants, Map, merged, scale_and_shift
+from skelbbc.classifiers.folded.network import Folded
+from skelbbc.classifiers.views import POSES, fixed_views
+from skelbbc.motion.kinematics import presence
+
+
+class Body(Constants):
+    """Half of the first layers' input is a constant for each joint, so its products are tables."""
+
+    def __init__(self, plain: Any) -> None:
+        joints, frames = (table.double() for table in plain.tables())
+        width = joints.shape[1]
+        (queries, query_bias), (keys, _) = (merged(plain.compute_g1[name].cnn) for name in ("g1", "g2"))
+        # The scores ⟨W₁h + b₁, W₂h′ + b₂⟩ are ⟨W₂ᵀ(W₁h + b₁), h′⟩, up to a constant in each row of the softmax.
+        scoring, scoring_bias = queries.flatten(1).T @ keys.flatten(1), query_bias @ keys.flatten(1)
+        layers = [
+            (merged(layer.w.cnn, layer.bn)[0].flatten(1).T, Map(*merged(layer.w1.cnn, layer.bn)))
+            for layer in (plain.gcn1, plain.gcn2, plain.gcn3)
+        ]
+        taps, bias = merged(plain.cnn.cnn1, plain.cnn.bn1)
+        super().__init__(
+            joints=joints,
+            frames=frames,
+            scoring=scoring[:width],
+            scoring_table=joints @ scoring[width:] + scoring_bias,
+            own=layers[0][1].weight[:width],
+            own_table=joints @ layers[0][1].weight[width:] + layers[0][1].bias,
+            **{f"mixed{n}": weight for n, (weight, _) in enumerate(layers, 1)},
+        )
+        self.second, self.third = layers[1][1], layers[2][1]
+        embeddings = plain.joint_embed.cnn, plain.dif_embed.cnn
+        self.embeddings = nn.ModuleList(nn.ModuleList(Map(*merged(each[n].cnn)) for n in (1, 3)) for each in embeddings)
+        self.temporal, self.last = Map(taps.permute(0, 2, 3, 1), bias), Map(*merged(plain.cnn.cnn2, plain.cnn.bn2))
+
+    def forward(self, sequences: Tensor) -> Any:
+        """From normalised positions and velocities, side by side."""
+        joints, poses = len(self.joints), len(sequences) * POSES
+        position, velocity = (
+            second(first(part).relu_()).relu_()
+            for (first, second), part in zip(self.embeddings, sequences.flatten(0, 2).chunk(2, 1), strict=True)
+        )
+        moving = position + velocity
+        rows = torch.cat([moving, self.joints.repeat(poses, 1)], 1)
+        queries = self.scoring_table.repeat(poses, 1).addmm_(moving, self.scoring)
+        graph = torch.bmm(queries.view(poses, joints, -1), rows.view(poses, joints, -1).mT).softmax(-1)
+
+        def mixed(rows: Tensor) -> Tensor:
+            return torch.bmm(graph, rows.view(poses, joints, -1)).view_as(rows)
+
+        rows = self.own_table.repeat(poses, 1).addmm_(moving, self.own).addmm_(mixed(rows), self.mixed1).relu_()
+        rows = self.second(rows).addmm_(mixed(rows), self.mixed2).relu_()
+        rows = self.third(rows).addmm_(mixed(rows), self.mixed3)
+        frames = highest(rows, joints).relu().view(-1, POSES, rows.shape[1]) + self.frames
+        padded = nn.functional.pad(frames, (0, 0, 1, 1))
+        windows = torch.cat([padded[:, :-2], frames, padded[:, 2:]], 2).flatten(0, 1)
+        return highest(self.last(self.temporal(windows).relu_()), POSES).relu()
+
+
+def highest(rows: Tensor, count: int) -> Tensor:
+    """The maximum of each run of `count` rows. Pooling remembers the winners, where `amax` would search again."""
+    image = rows.view(-1, count, 1, rows.shape[1]).permute(0, 3, 1, 2)
+    return nn.functional.max_pool2d(image, (count, 1)).flatten(1)
+
+
+class FoldedSGN(Folded):
+    """A clip that never has two persons at once has only as many distinct views as one of one person."""
+
+    def __init__(self, plain: Any) -> None:
+        pairs = [scale_and_shift(embedding.cnn[0].bn) for embedding in (plain.joint_embed, plain.dif_embed)]
+        scale, shift = (torch.cat(parts).view(-1, plain.joints).T for parts in zip(*pairs, strict=True))
+        body = Body(plain)
+        super().__init__(body, plain.fc, 200_000 // body.joints.shape[1], scale=scale, shift=shift)
+
+    def forward_features(self, clips: Tensor) -> Tensor:
+        crowded = (presence(clips).sum(1) > 1).any(1)
+        features = clips.new_zeros(len(clips), len(self.head.weight))
+        for chosen, turns in ((~crowded, 1), (crowded, clips.shape[1])):
+            if len(rows := chosen.nonzero()[:, 0]):
+                poses = fixed_views(clips.index_select(0, rows), turns).flatten(0, 1)
+                both = torch.cat([poses, poses.diff(dim=1, prepend=poses[:, :1])], -1)
+                found = self.run(torch.addcmul(self.shift, both, self.scale))
+                features = features.index_copy(0, rows, found.view(len(rows), -1, found.shape[1]).mean(1))
+        return features

@@ -1,0 +1,66 @@
+"""ST-GCN, folded. Frames are the outermost axis, so that a product along them needs no copy."""
+
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from skelbbc.classifiers.folded import fourier
+from skelbbc.classifiers.folded.layers import Constants, Map, merged
+from skelbbc.classifiers.folded.network import FoldedGraphNetwork
+
+
+class Block(Constants):
+    def __init__(self, plain: Any, graph: Tensor) -> None:
+        conv, (before, _, temporal, after, _) = plain.gcn.conv, plain.tcn
+        scale = before.weight.double() / (before.running_var.double() + before.eps).sqrt()
+        table = graph.sum(1).T @ conv.bias.double().view(3, -1)
+        taps, bias = merged(temporal, after)
+        super().__init__(
+            graph=rearrange(graph, "k v w -> (w k) v"),
+            weight=rearrange(conv.weight.double(), "(k d) c 1 1 -> (k c) d", k=3) * scale,
+            table=(table - before.running_mean) * scale + before.bias,
+            taps=taps.permute(0, 2, 3, 1),
+            bias=bias,
+        )
+        self.stride, self.skips = temporal.stride[0], plain.residual is not None
+        self.skip = Map(*merged(*plain.residual)) if isinstance(plain.residual, nn.Sequential) else None
+        self.factors: dict[object, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """From and to (frames, persons·joints·channels)."""
+        (joints, width), frames, inputs = self.table.shape, len(hidden), len(self.weight) // 3
+        poses = hidden.view(-1, joints, inputs)
+        mixed = torch.bmm(self.graph.expand(len(poses), -1, -1), poses).view(-1, 3 * inputs)
+        rows = self.table.repeat(len(poses), 1).addmm_(mixed, self.weight).relu_()
+        kept, taps = -(-frames // self.stride), self.taps.permute(0, 3, 1, 2)
+        skip = hidden if self.skip is None else self.skip(hidden[:: self.stride].reshape(-1, inputs)).view(kept, -1)
+
+        if not fourier.is_cheaper(frames, taps.shape[2], self.stride, width):
+            image = rows.view(1, frames, -1, width).permute(0, 3, 1, 2)
+            outputs = torch.conv2d(image, taps, self.bias, (self.stride, 1), (taps.shape[2] // 2, 0))
+            if self.skips:
+                outputs += skip.view(1, kept, -1, width).permute(0, 3, 1, 2)
+            return outputs.relu_().permute(0, 2, 3, 1).reshape(kept, -1)
+
+        if (key := (frames, rows.dtype, rows.device)) not in self.factors:
+            self.factors[key] = fourier.factors(taps[..., 0], frames, self.stride)
+        forth, maps, back = self.factors[key]
+        spectrum = torch.bmm((forth @ rows.view(frames, -1)).view(len(maps), -1, width), maps).view(len(maps), -1)
+        bias = self.bias.repeat(spectrum.shape[1] // width)
+        return (skip + bias if self.skips else bias.repeat(kept, 1)).addmm_(back, spectrum).relu_()
+
+
+class Body(nn.Sequential):
+    def forward(self, sequences: Tensor) -> Tensor:
+        hidden = super().forward(sequences.transpose(0, 1).reshape(sequences.shape[1], -1).contiguous())
+        count = len(hidden) * sequences.shape[2]
+        return torch.as_tensor(hidden.sum(0).view(*sequences.shape[0:3:2], -1).sum(1) / count)
+
+
+class FoldedSTGCN(FoldedGraphNetwork):
+    def __init__(self, plain: Any) -> None:
+        pairs = zip(plain.st_gcn_networks, plain.edge_importance, strict=True)
+        blocks = [Block(block, plain.A.double() * importance) for block, importance in pairs]
+        super().__init__(plain, Body(*blocks), chunk=800_000 // len(blocks[0].bias))
