@@ -1,6 +1,25 @@
-"""Backbones: modules from a motion batch to logits."""
+"""Classifiers: modules from a motion batch to logits."""
 
+from skelbbc.classifiers.ctrgcn import CTRGCN
+from skelbbc.classifiers.msg3d import MSG3D
+from skelbbc.classifiers.official import with_official_inputs
+from skelbbc.classifiers.own.interface import Interface, Problem
+from skelbbc.classifiers.own.wrapping import wrap
 from skelbbc.classifiers.registry import CLASSIFIERS, SIZES, create, load
+from skelbbc.classifiers.sgn import SGN
 from skelbbc.classifiers.stgcn import STGCN
 
-__all__ = ["CLASSIFIERS", "SIZES", "STGCN", "create", "load"]
+__all__ = [
+    "CLASSIFIERS",
+    "CTRGCN",
+    "MSG3D",
+    "SGN",
+    "SIZES",
+    "STGCN",
+    "Interface",
+    "Problem",
+    "create",
+    "load",
+    "with_official_inputs",
+    "wrap",
+]

@@ -11,7 +11,7 @@ from skelbbc.motion import Skeleton
 # Each block's width and stride in time.
 SIZES = {
     "full": ((64, 64, 64, 64, 128, 128, 128, 256, 256, 256), (1, 1, 1, 1, 2, 1, 1, 2, 1, 1)),
-    "small": ((16, 32, 32, 64), (2, 2, 1, 1)),
+    "small": ((16, 32, 64), (3, 2, 1)),
     "tiny": ((16, 32), (3, 2)),
 }
 

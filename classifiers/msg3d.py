@@ -15,7 +15,7 @@ from skelbbc.motion.graph import hops
 # Each stage's inner width, width and stride in time; the windows; the scales within a frame and within a window.
 SIZES = {
     "full": (((96, 96, 1), (96, 192, 2), (192, 384, 2)), (3, 5), 13, 6),
-    "small": (((24, 24, 3), (24, 48, 2)), (3,), 6, 3),
+    "small": (((16, 24, 3), (24, 48, 2)), (3,), 6, 3),
     "tiny": (((12, 24, 4),), (3,), 4, 2),
 }
 

@@ -11,7 +11,7 @@ from skelbbc.classifiers.views import POSES, fixed_views, random_view
 from skelbbc.core.errors import choose
 from skelbbc.motion import Skeleton
 
-SIZES = {"full": 64, "small": 24, "tiny": 8}  # the width of an embedding; the other layers have 2, 4 and 8 times it
+SIZES = {"full": 64, "small": 16, "tiny": 8}  # the width of an embedding; the other layers have 2, 4 and 8 times it
 
 
 class Map(nn.Module):

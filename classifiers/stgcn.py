@@ -42,8 +42,11 @@ class GraphConvolution(nn.Module):
         assert self.conv.bias is not None
         bias = rearrange(graph.sum(1).T @ self.conv.bias.view(3, -1), "w d -> d 1 w")
         poses = rearrange(hidden, "n c t v -> (n t) v c")
-        mixed = torch.bmm(rearrange(graph, "k v w -> (w k) v").expand(len(poses), -1, -1), poses)
-        return nn.functional.conv2d(rearrange(mixed, "(n t) (w k) c -> n (k c) t w", n=len(hidden), k=3), weight) + bias
+        mixed = torch.bmm(rearrange(graph, "k v w -> (w k) v").expand(poses.shape[0], -1, -1), poses)
+        return (
+            nn.functional.conv2d(rearrange(mixed, "(n t) (w k) c -> n (k c) t w", t=hidden.shape[2], k=3), weight)
+            + bias
+        )
 
 
 class Block(nn.Module):

@@ -58,6 +58,15 @@ class Convention:
         units = self.options.units or recording.units or "m"
         return self.options.pixels or (METRES.get(units, 1.0) if isinstance(units, str) else units)
 
+    def source(self, name: object, recording: Recording) -> dict[str, Any]:
+        """The way back to this recording's own numbers, for `Description.source`."""
+        order = np.argsort(skeletons.columns(name, recording, self.skeleton))
+        return {"order": order.tolist(), "matrix": (self._turn / self.scale(recording)).tolist()}
+
+    @property
+    def _turn(self) -> Any:
+        return np.array(UPRIGHT[self.options.up or "y"])[: self.axes, : self.axes]
+
     def poses(self, source: object, recording: Recording) -> Poses:
         """In the store's joint order, units and axes, with the main persons only."""
         columns, channels = skeletons.columns(source, recording, self.skeleton), recording.joints.shape[-1]
@@ -66,9 +75,8 @@ class Convention:
         scores = _scores(recording, self.axes) if self.scored else None
         if self.scored:
             scores = np.ones(recording.joints.shape[:3]) if scores is None else scores
-        turn = np.array(UPRIGHT[self.options.up or "y"])[: self.axes, : self.axes]
         with np.errstate(all="ignore"):
-            joints = (recording.joints[:, :, columns, : self.axes] * self.scale(recording)) @ turn.T
+            joints = (recording.joints[:, :, columns, : self.axes] * self.scale(recording)) @ self._turn.T
         scores = None if scores is None else scores[:, :, columns]
         if len(joints) > (most := self.options.persons or 2):
             seen = np.nan_to_num(joints).any(-1) * (1 if scores is None else np.nan_to_num(scores))
@@ -111,7 +119,9 @@ def sample(jobs: Sequence[J], read: Callable[[J], Recording]) -> list[tuple[J, R
     return [(job, recording) for job, recording in found if recording.joints.shape[2:] == shape]
 
 
-def infer(samples: Sequence[tuple[object, Recording]], options: DataOptions) -> Convention:
+def infer(
+    samples: Sequence[tuple[object, Recording]], options: DataOptions, skeleton: Skeleton | None = None
+) -> Convention:
     """Raises if the whole dataset is in other units than it seems, or has an unknown skeleton."""
     source, first = samples[0]
     recordings, channels = [recording for _, recording in samples], first.joints.shape[-1]
@@ -128,7 +138,7 @@ def infer(samples: Sequence[tuple[object, Recording]], options: DataOptions) -> 
     notes: list[str | None] = []
     if options.skeleton:
         skeleton = skeletons.named(options.skeleton)
-    else:
+    elif skeleton is None:
         skeleton, note = skeletons.infer(source, first, _coordinates(first, axes))
         notes.append(note)
     skeletons.columns(source, first, skeleton)

@@ -49,7 +49,7 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
             "with the columns file and label, or describe their names with --pattern '{label}_*'."
         )
     jobs, spans = list(labels.spans), [span for spans in labels.spans.values() for span in spans]
-    convention = conventions.infer(conventions.sample(jobs, read), options)
+    convention = conventions.infer(samples := conventions.sample(jobs, read), options)
     shape = Shaper(convention.skeleton, options.frames or FRAMES, convention.units)
     classes = {label: number for number, label in enumerate(natural(span.label for span in spans))}
     testing, stems = _test_subjects(options, spans), Counter(map(_stem, jobs))
@@ -90,6 +90,7 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
         options=convention.options.given,
         notes=[*convention.notes, *_leaks(spans)],
         skipped=skipped,
+        source=convention.source(*samples[0]),
     )
     per_shard = int(np.clip(2**23 // (1 + np.mean([entry.size for entry in jobs])), 1, 8 if options.window else 256))
     return Plan(description, shape.frames, jobs, clips, by_subject, per_shard=per_shard)

@@ -22,6 +22,17 @@ from skelbbc.motion import NTU
 _UNNAMED = {".npy": read_npy, ".mat": read_mat, ".json": read_json} | dict.fromkeys(TABLES, read_table)
 
 
+def _depth(entry: Entry) -> int:
+    return str(entry).count("/")
+
+
+def rigs_for(motion: Entry) -> list[Entry]:
+    """For an AMC file on its own, the ASF files in its folder and in the one above."""
+    folders = (motion.root, motion.root.parent) if motion.suffix == ".amc" else ()
+    found = (path for folder in folders for path in sorted(folder.glob("*.[aA][sS][fF]")))
+    return [Entry.of(path) for path in found if path.is_file()]
+
+
 class Reader:
     """`entries` are searched for the skeletons of AMC files."""
 
@@ -49,20 +60,16 @@ class Reader:
 
     def _rig(self, motion: Entry) -> Rig:
         """The ASF file whose name starts the AMC file's, in its folder or above; else the only one nearest to it."""
-        above = [
-            entry
-            for entry in self._skeletons
-            if entry.root == motion.root and f"{motion.folder}/".startswith(posixpath.join(entry.folder, ""))
-        ]
+        above = [entry for entry in self._skeletons if str(motion).startswith(f"{posixpath.dirname(str(entry))}/")]
         name = motion.stem.lower()
         named = [e for e in above if name.startswith(e.stem.lower()) and not name[len(e.stem) :][:1].isalnum()]
-        nearest = [entry for entry in above if len(entry.folder) == max(len(other.folder) for other in above)]
+        nearest = [entry for entry in above if _depth(entry) == max(map(_depth, above))]
         if not named and (len(nearest) != 1 or name.startswith("hdm_")):
             raise DataError(
                 f"{motion}: cannot find its skeleton. Put an .asf file in its folder or above, "
                 "named as this file starts (HDM_bd.asf for HDM_bd_walk_001_120.amc)."
             )
-        entry = max(named or nearest, key=lambda entry: (len(entry.folder), len(entry.stem)))
+        entry = max(named or nearest, key=lambda entry: (_depth(entry), len(entry.stem)))
         if entry not in self._rigs:
             self._rigs[entry] = read_asf(entry, entry.read())
         return self._rigs[entry]

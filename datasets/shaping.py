@@ -146,13 +146,16 @@ class Shaper:
     def steps(self) -> list[str]:
         return ["interpolate lost joints", self.placing, self.timing.format(self.frames)]
 
+    def placed(self, poses: Poses) -> Placed:
+        return self.place(poses) if self.place else centred(poses, self.skeleton.center)
+
     def __call__(self, source: object, poses: Poses, **about: Any) -> Clip:
         """`about` has the clip's id, label, subject, split and recording."""
         if not poses.present.any():
             raise DataError(f"{source}: nobody is in these frames.")
         if not (reach := max(poses.joints.max(), -poses.joints.min())) <= FARTHEST[self.units]:
             raise DataError(f"{source}: coordinates reach {reach:.3g} {self.units}, so the units are wrong.")
-        joints, origin, rotation = self.place(poses) if self.place else centred(poses, self.skeleton.center)
+        joints, origin, rotation = self.placed(poses)
         axes = joints.shape[-1]
         if poses.scores is not None:
             joints = np.concatenate([joints, poses.scores[..., None].clip(-1e6, 1e6)], -1)

@@ -19,6 +19,7 @@ from skelbbc.datasets.entries import CLIPS, Entry, scan
 from skelbbc.datasets.labels import find_manifest
 from skelbbc.datasets.named import NAMED, how_to_get
 from skelbbc.datasets.options import LABELLING, READING, DataOptions
+from skelbbc.datasets.reader import rigs_for
 from skelbbc.datasets.shaping import Shaper, complete
 from skelbbc.datasets.store import FORMAT, Clip, Description, Store
 from skelbbc.motion import NTU
@@ -131,8 +132,8 @@ def _is_store(path: Path) -> bool:
 def _entries(paths: list[Path], options: DataOptions) -> list[Entry]:
     paths = list(dict.fromkeys(path.absolute() for path in paths))
     for file in [path for path in paths if path.is_file()]:
-        rigs = file.parent.glob("*.[aA][sS][fF]") if file.suffix.lower() == ".amc" else ()
-        paths += [other for other in (*preprocessed.companions(file), *sorted(rigs)) if other not in paths]
+        rigs = [Path(str(rig)) for rig in rigs_for(Entry.of(file))]
+        paths += [other for other in (*preprocessed.companions(file), *rigs) if other not in paths]
     return scan(paths, avoid=data_home())
 
 
@@ -209,5 +210,7 @@ def _synthetic(options: DataOptions) -> Plan[int]:
         )
 
     steps = [f"generate synthetic motion, version {synthetic.VERSION}", *shape.steps]
-    description = Description("synthetic", synthetic.CLASSES, NTU, synthetic.FPS, steps, synthetic=True)
+    description = Description(
+        "synthetic", synthetic.CLASSES, NTU, synthetic.FPS, steps, synthetic=True, rules="synthetic"
+    )
     return Plan(description, shape.frames, range(len(raw)), clips, parallel=False)

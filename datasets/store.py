@@ -87,9 +87,9 @@ def write_store(
     clips = iter(clips)
     with writing(path, FORMAT) as file:
         while block := list(islice(clips, _BLOCK)):
-            arrays = {"clips": _stacked([clip.joints for clip in block], pad_to)}
+            arrays = {"clips": padded([clip.joints for clip in block], pad_to)}
             if scores := [clip.scores for clip in block if clip.scores is not None]:
-                arrays["scores"] = _stacked(scores, pad_to)
+                arrays["scores"] = padded(scores, pad_to)
             for name, values in arrays.items():
                 _append(file, name, values, compress)
             for row, clip in enumerate(block):
@@ -127,7 +127,7 @@ def _index(clips: list[Clip]) -> dict[str, NDArray[Any]]:
     }
 
 
-def _stacked(arrays: list[NDArray[np.float32]], pad_to: tuple[int, int] | None) -> NDArray[np.float32]:
+def padded(arrays: list[NDArray[np.float32]], pad_to: tuple[int, int] | None) -> NDArray[np.float32]:
     shape = (*pad_to, *arrays[0].shape[2:]) if pad_to else arrays[0].shape
     stacked = np.zeros((len(arrays), *shape), "<f4")
     for row, values in zip(stacked, arrays, strict=True):

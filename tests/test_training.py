@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch import nn
 
+from skelbbc.classifiers.recipes import training_recipe
 from skelbbc.core.examples import TensorExamples
-from skelbbc.core.models import accuracy
+from skelbbc.core.models import accuracies, accuracy
 from skelbbc.training import Objective, Schedule, TrainingSettings, fit, train_classifier
 from skelbbc.training.loop import Diverged, batch_rows
 
@@ -82,3 +83,57 @@ def test_the_latest_of_the_best_scores_is_kept(examples):
 def test_divergence_is_an_error(domain, examples, model):
     with pytest.raises(Diverged, match="diverged at step"):
         train_classifier(model, domain, examples, settings=TrainingSettings(lr=1e30, optimizer="sgd"))
+
+
+def trained(domain, examples, **settings):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(60, 2))
+    train_classifier(model, domain, examples, settings=TrainingSettings(**{"optimizer": "sgd", "epochs": 3} | settings))
+    return model
+
+
+def test_accumulated_passes_make_the_update_of_one_large_batch(domain, examples):
+    uneven = examples.subset([*range(0, 40, 2), 1, 3, 5])
+    whole, parts, small = (
+        trained(domain, uneven, batch_size=size, accumulate=passes, class_weights="balanced")[1].weight
+        for size, passes in ((12, 1), (3, 4), (3, 1))
+    )
+    torch.testing.assert_close(parts, whole)
+    assert not torch.allclose(small, whole, atol=1e-3)
+
+
+@pytest.mark.parametrize(("weights", "odds"), [("none", 1 / 4), ("balanced", 1), ("1,8", 2)])
+def test_class_weights_set_the_odds_that_blank_inputs_get(domain, weights, odds):
+    blank = TensorExamples(torch.zeros(10, 1, 4, 5, 3), (torch.arange(10) < 2).long())
+    model = trained(domain, blank, class_weights=weights, epochs=150, lr=0.5, weight_decay=0, augment=False)
+    assert model[1].bias.diff().exp().item() == pytest.approx(odds, rel=0.01)
+
+
+def test_balanced_accuracy_is_the_mean_over_the_classes_that_occur():
+    labels = torch.tensor([0] * 8 + [2] * 2)
+    found = accuracies(nn.Identity(), TensorExamples(torch.eye(3)[[0] * 9 + [2]], labels), 4)
+    assert found == {"accuracy": 0.9, "balanced": 0.75}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_mixed_precision_learns_and_keeps_float32_weights(domain, examples, model, precision, device):
+    seen = set()
+    model[1].register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
+    train_classifier(model.to(device), domain, examples, settings=TrainingSettings(epochs=15, precision=precision))
+    assert (seen, model[1].weight.dtype) == ({getattr(torch, precision)}, torch.float32)
+    assert accuracy(model, examples) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "rates"),
+    [
+        ("stgcn", 60, {0: 0.1, 9.9: 0.1, 10: 0.01, 50: 0.001}),
+        ("ctrgcn", 60, {2.5: 0.052, 5: 0.1, 35: 0.01, 55: 0.001}),
+        ("sgn", 60, {59.9: 1e-3, 60: 1e-4, 90: 1e-5, 110: 1e-6}),
+        ("msg3d", 120, {29.9: 0.05, 49.9: 0.005, 50: 0.0005}),
+    ],
+)
+def test_the_official_recipes_rates_by_epoch(name, classes, rates):
+    settings = TrainingSettings(**training_recipe(name, "official", classes=classes))
+    assert {epoch: settings.rate(epoch / settings.epochs) for epoch in rates} == pytest.approx(rates)

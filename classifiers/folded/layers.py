@@ -78,7 +78,7 @@ class TemporalUnit(Constants):
         self.stride, self.width = plain.stride, len(scale)
         self.first = Map(*stacked([merged(*branch[:2]) for branch in (*dilated, pooled)]))
         self.direct = Map(*merged(*direct))
-        self.taps = nn.ModuleList()
+        self.taps: Any = nn.ModuleList()
         for branch in dilated:
             weight, bias = merged(branch[3].conv, branch[3].bn)
             self.taps.append(Constants(weight=weight.permute(0, 2, 3, 1), bias=bias))

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor, nn
 
 from skelbbc.classifiers.folded.layers import Constants, Map, merged, scale_and_shift
@@ -28,6 +30,7 @@ class Body(Constants):
         super().__init__(
             joints=joints,
             frames=frames,
+            third_rows=torch.stack([layers[2][1].weight.T, layers[2][0].T]),
             scoring=scoring[:width],
             scoring_table=joints @ scoring[width:] + scoring_bias,
             own=layers[0][1].weight[:width],
@@ -36,7 +39,9 @@ class Body(Constants):
         )
         self.second, self.third = layers[1][1], layers[2][1]
         embeddings = plain.joint_embed.cnn, plain.dif_embed.cnn
-        self.embeddings = nn.ModuleList(nn.ModuleList(Map(*merged(each[n].cnn)) for n in (1, 3)) for each in embeddings)
+        self.embeddings: Any = nn.ModuleList(
+            nn.ModuleList(Map(*merged(each[n].cnn)) for n in (1, 3)) for each in embeddings
+        )
         self.temporal, self.last = Map(taps.permute(0, 2, 3, 1), bias), Map(*merged(plain.cnn.cnn2, plain.cnn.bn2))
 
     def forward(self, sequences: Tensor) -> Any:
@@ -56,8 +61,11 @@ class Body(Constants):
 
         rows = self.own_table.repeat(poses, 1).addmm_(moving, self.own).addmm_(mixed(rows), self.mixed1).relu_()
         rows = self.second(rows).addmm_(mixed(rows), self.mixed2).relu_()
-        rows = self.third(rows).addmm_(mixed(rows), self.mixed3)
-        frames = highest(rows, joints).relu().view(-1, POSES, rows.shape[1]) + self.frames
+        if rows.is_cuda or torch.compiler.is_compiling() or rows.dtype == torch.bfloat16:
+            rows = highest(self.third(rows).addmm_(mixed(rows), self.mixed3), joints)
+        else:
+            rows = _HighestJoint.apply(rows, mixed(rows), self)
+        frames = rows.relu().view(-1, POSES, rows.shape[1]) + self.frames
         padded = nn.functional.pad(frames, (0, 0, 1, 1))
         windows = torch.cat([padded[:, :-2], frames, padded[:, 2:]], 2).flatten(0, 1)
         return highest(self.last(self.temporal(windows).relu_()), POSES).relu()
@@ -67,6 +75,33 @@ def highest(rows: Tensor, count: int) -> Tensor:
     """The maximum of each run of `count` rows. Pooling remembers the winners, where `amax` would search again."""
     image = rows.view(-1, count, 1, rows.shape[1]).permute(0, 3, 1, 2)
     return nn.functional.max_pool2d(image, (count, 1)).flatten(1)
+
+
+class _HighestJoint(torch.autograd.Function):
+    """The third layer and the maximum over joints. One joint wins each channel, so the gradient behind the maximum is
+    sparse: each joint's is a weighted sum of the few rows of the weights that it won."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, mixed: Tensor, body: Body) -> Tensor:
+        joints, outputs = len(body.joints), body.third(rows).addmm_(mixed, body.mixed3)
+        image = outputs.view(-1, joints, 1, outputs.shape[1]).permute(0, 3, 1, 2)
+        best, winners = nn.functional.max_pool2d_with_indices(image, (joints, 1))
+        ctx.body, ctx.winners = body, winners.flatten(1)
+        return torch.as_tensor(best.flatten(1))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        body, (poses, width) = ctx.body, gradient.shape
+        # By columns the gradient has one entry for each pose; SciPy's counting sort orders them by rows.
+        rows = (ctx.winners + len(body.joints) * torch.arange(poses)[:, None]).flatten().numpy()
+        entries = gradient.detach().flatten().numpy(), (rows, np.tile(np.arange(width), poses))
+        sparse = csr_array(entries, shape=(poses * len(body.joints), width))
+        channels, starts, values = map(torch.from_numpy, (sparse.indices, sparse.indptr[:-1], sparse.data))
+        own, mixed = (
+            nn.functional.embedding_bag(channels, weight, starts, mode="sum", per_sample_weights=values)
+            for weight in body.third_rows
+        )
+        return own, mixed, None
 
 
 class FoldedSGN(Folded):

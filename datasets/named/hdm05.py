@@ -11,7 +11,7 @@ from scipy.ndimage import gaussian_filter1d
 from skelbbc.core.errors import DataError, choose
 from skelbbc.datasets.building import Plan
 from skelbbc.datasets.entries import Entry
-from skelbbc.datasets.formats.recording import Floats, Recording
+from skelbbc.datasets.formats.recording import Recording
 from skelbbc.datasets.geometry import facing
 from skelbbc.datasets.named.common import distinct
 from skelbbc.datasets.options import METRES, DataOptions
@@ -55,7 +55,7 @@ def label_of(cut: str) -> int | None:
     return _LABELS.get(re.sub(r"^(throwsitting|throwstanding)(highr|lowr)$", r"\1", name))
 
 
-def _joints(source: Entry, recording: Recording) -> Floats:
+def poses_of(source: Entry, recording: Recording) -> Poses:
     """BVH names the near end of a bone, so there a bone ends at its first child."""
     names, parents = [name.lower() for name in recording.names or ()], recording.parents or ()
     columns = []
@@ -66,10 +66,11 @@ def _joints(source: Entry, recording: Recording) -> Floats:
         if place is None:
             raise DataError(f"{source}: its skeleton lacks HDM05's bone {joint}. Prepare it under a name of your own.")
         columns.append(place)
-    return recording.joints[:, :, columns] * (recording.units if isinstance(recording.units, float) else METRES["asf"])
+    metres = recording.units if isinstance(recording.units, float) else METRES["asf"]
+    return complete(source, recording.joints[:, :, columns] * metres, SKELETON, zeros_are_lost=False)
 
 
-def _windows(poses: Poses, step: int) -> Iterator[tuple[int, Poses]]:
+def windows(poses: Poses, step: int) -> Iterator[tuple[int, Poses]]:
     """Each frame is centred and turned to face +z. A short cut is padded at both ends by repeating."""
     poses = poses[::step]
     joints = poses.joints - poses.joints[:, :, [SKELETON.center]]
@@ -100,10 +101,10 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
         _, actor, cut, _, rate = entry.stem.split("_")
         if (label := label_of(cut)) is None:
             raise DataError(f"{entry}: '{cut}' is not a class of HDM05.")
-        poses = complete(entry, _joints(entry, read(entry)), SKELETON, zeros_are_lost=False)
+        poses = poses_of(entry, read(entry))
         about = {"label": label, "subject": actor.lower()}
         if published:
-            for start, window in _windows(poses, max(1, round(int(rate) / WINDOW_FPS))):
+            for start, window in windows(poses, max(1, round(int(rate) / WINDOW_FPS))):
                 yield shape(entry, window, id=f"{entry.stem}@{start}", split="train", **about)
         else:
             yield shape(entry, poses, id=entry.stem, split="test" if actor.lower() in TEST_ACTORS else "train", **about)
@@ -119,6 +120,7 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
         options=options.given | {"split": split},
         notes=notes + [LEAK] * published,
         skipped=copies,
+        rules=name,
     )
     divide = _at_random if published else with_validation
     return Plan(description, shape.frames, list(files.values()), clips, divide, per_shard=16)

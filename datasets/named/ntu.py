@@ -86,6 +86,7 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
         kinect.FPS,
         [pipeline.choosing, *pipeline.shape.steps],
         options={"split": split, "pipeline": "default"} | options.given,
+        rules="ntu",
         notes=notes,
         skipped=skipped,
     )

@@ -13,13 +13,13 @@ from skelbbc.datasets.formats.delimited import read_rows, trimmed
 from skelbbc.datasets.formats.text import decode, matrix
 from skelbbc.datasets.named.common import coverage, distinct
 from skelbbc.datasets.options import DataOptions
-from skelbbc.datasets.shaping import Shaper, complete
+from skelbbc.datasets.shaping import Poses, Shaper, complete
 from skelbbc.datasets.store import Clip, Description
 from skelbbc.motion import SKELETONS
 from skelbbc.motion.resample import FRAMES
 
 CLASSES = ("approaching", "departing", "kicking", "pushing", "shaking hands", "hugging", "exchanging", "punching")
-CLIPS = 282
+CLIPS, FPS = 282, 15.0
 FOLDS = {  # the pairs that test
     "fold1": ("s01s02", "s03s04", "s05s02", "s06s04"),
     "fold2": ("s02s03", "s02s07", "s03s05", "s05s03"),
@@ -39,6 +39,13 @@ def is_clip(entry: Entry) -> bool:
     return entry.suffix == ".txt" and bool(_id(entry))
 
 
+def poses_of(entry: Entry) -> Poses:
+    rows = [(line, trimmed(row, 91)) for line, row in read_rows(entry, decode(entry, entry.read()))]
+    values = matrix(entry, rows, 91, gaps=True)[:, 1:].reshape(-1, 2, 15, 3).swapaxes(0, 1)
+    joints = np.where(values.any(-1, keepdims=True), values * _SCALE + _SHIFT, np.nan)
+    return complete(entry, joints, SKELETONS["sbu"])
+
+
 def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions) -> Plan[Entry]:
     options.only(name, "frames", "split")
     skeleton, split = SKELETONS["sbu"], options.split or "fold1"
@@ -49,13 +56,22 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
         pair, action, _ = _id(entry).split("/")
         if not 1 <= int(action) <= len(CLASSES):
             raise DataError(f"{entry}: SBU has only the actions 1 to {len(CLASSES)}.")
-        rows = [(line, trimmed(row, 91)) for line, row in read_rows(entry, decode(entry, entry.read()))]
-        values = matrix(entry, rows, 91, gaps=True)[:, 1:].reshape(-1, 2, 15, 3).swapaxes(0, 1)
-        joints = np.where(values.any(-1, keepdims=True), values * _SCALE + _SHIFT, np.nan)
         about = {"id": _id(entry), "label": int(action) - 1, "subject": pair}
-        yield shape(entry, complete(entry, joints, skeleton), split="test" if pair in testing else "train", **about)
+        yield shape(entry, poses_of(entry), split="test" if pair in testing else "train", **about)
 
     notes = [*coverage(name, len(files), CLIPS), "The split is by pair, and each person acts in several pairs."]
     chosen = options.given | {"split": split}
-    about = Description(name, CLASSES, skeleton, 15.0, shape.steps, options=chosen, notes=notes, skipped=copies)
+    source = {"matrix": np.diag(1 / _SCALE).tolist(), "shift": (-_SHIFT / _SCALE).tolist()}
+    about = Description(
+        name,
+        CLASSES,
+        skeleton,
+        FPS,
+        shape.steps,
+        options=chosen,
+        notes=notes,
+        skipped=copies,
+        rules=name,
+        source=source,
+    )
     return Plan(about, shape.frames, list(files.values()), clips, persons=2)

@@ -53,5 +53,7 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
         yield shape(entry, complete(entry, recording.joints, UTD_MHAD), **about)
 
     notes = coverage(name, len(files), CLIPS)
-    about = Description(name, CLASSES, UTD_MHAD, 30.0, shape.steps, options=options.given, notes=notes, skipped=copies)
+    about = Description(
+        name, CLASSES, UTD_MHAD, 30.0, shape.steps, options=options.given, notes=notes, skipped=copies, rules=name
+    )
     return Plan(about, shape.frames, list(files.values()), clips)

@@ -122,6 +122,8 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
         [f"take the bodies of {found.kind}'s files", *convention.steps, *shape.steps],
         convention.units,
         options=convention.options.given | ({"split": found.split} if found.split else {}),
+        rules=found.kind,
+        source=convention.source(*samples[0]),
         notes=[*convention.notes, *found.notes],
         skipped=[left_out(row, ntu.LISTED) for row in found.rows if row.id in MISSING],
     )

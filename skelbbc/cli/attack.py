@@ -32,6 +32,8 @@ def attack() -> None:
 @click.option("--on", type=click.Choice(["val", "test"]), default="test", help="The split.  [default: test]")
 @click.option("--limit", type=options.COUNT, help="Take a class-balanced subset of this many clips.")
 @options.moved_data
+@options.own_code
+@options.fast_path
 @options.seed
 @options.device
 @options.batch_size
@@ -58,4 +60,6 @@ def smart(
     from skelbbc import runs
 
     chosen = options.with_flags(settings, mode=mode, top=top, target=target, loss=loss, steps=steps)
-    output.emit(runs.attack("smart", settings=chosen, **options.with_flags({}, **job)), as_json, output.attack_table)
+    with options.opened(job):
+        document = runs.attack("smart", settings=chosen, **options.with_flags({}, **job))
+    output.emit(document, as_json, output.attack_table)

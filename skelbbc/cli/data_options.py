@@ -37,8 +37,16 @@ def add(command: F) -> F:
     return command
 
 
+def for_new_files(command: F) -> F:
+    for name in ("stride", "window", "order", "image_size", "fps", "up", "units"):
+        metavar, kind, text = _FLAGS[name]
+        text = f"{text.partition('  [default')[0]}  [default: as in training]"
+        click.option(f"--{name.replace('_', '-')}", metavar=metavar, type=kind, help=text)(command)
+    return command
+
+
 def take(arguments: dict[str, Any]) -> Any:
     """Remove these flags from a command's arguments, and give them as `DataOptions`."""
     from skelbbc.datasets import DataOptions
 
-    return DataOptions(**{name: arguments.pop(name) for name in (*_FLAGS, "align")})
+    return DataOptions(**{name: arguments.pop(name, None) for name in (*_FLAGS, "align")})

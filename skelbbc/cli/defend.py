@@ -18,6 +18,8 @@ def defend() -> None:
 @options.heads
 @options.settings
 @options.moved_data
+@options.own_code
+@options.fast_path
 @options.seed
 @options.device
 @options.batch_size
@@ -34,4 +36,5 @@ def bbc(
     from skelbbc import runs
 
     chosen = options.with_flags(settings, iterations=iterations, heads=heads, batch_size=batch_size)
-    output.emit(runs.defend("bbc", settings=chosen, **job), as_json, output.clean_table)
+    with options.opened(job):
+        output.emit(runs.defend("bbc", settings=chosen, **job), as_json, output.clean_table)

@@ -2,6 +2,8 @@
 
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import click
@@ -11,7 +13,10 @@ from skelbbc.cli.attack import attack
 from skelbbc.cli.data import data
 from skelbbc.cli.defend import defend
 from skelbbc.cli.demo import demo
+from skelbbc.cli.export import export
 from skelbbc.cli.options import Group
+from skelbbc.cli.output import is_first_process
+from skelbbc.cli.predict import predict
 from skelbbc.cli.render import render
 from skelbbc.cli.runs import runs
 from skelbbc.cli.train import train
@@ -24,11 +29,17 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
+@contextmanager
+def _silent() -> Iterator[None]:
+    progress.log.disabled = True
+    yield
+
+
 class _Top(Group):
     def invoke(self, ctx: click.Context) -> Any:
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            with progress.shown():
+            with progress.shown() if is_first_process() else _silent():
                 return super().invoke(ctx)
         except KeyboardInterrupt:
             _fail("Interrupted. Repeat the command to go on from the last checkpoint.", 130)
@@ -49,7 +60,7 @@ class _Top(Group):
 @click.group(
     "skelbbc",
     cls=_Top,
-    commands=[demo, data, train, defend, attack, render, runs],
+    commands=[demo, data, train, defend, attack, render, predict, export, runs],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(skelbbc.__version__, prog_name="skelbbc")

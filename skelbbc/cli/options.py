@@ -1,11 +1,15 @@
 """Options and argument types that commands share."""
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from skelbbc.core.errors import choose
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Group(click.Group):
@@ -23,13 +27,13 @@ class Group(click.Group):
             ctx.fail(str(error))
 
 
-def _pairs(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+def pairs(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
     if bad := [value for value in values if "=" not in value]:
         raise click.BadParameter(f"'{bad[0]}' is not of the form key=value.")
     return {key.strip().replace("-", "_"): value for key, value in (text.split("=", 1) for text in values)}
 
 
-def with_flags(settings: dict[str, Any], **flags: object) -> dict[str, Any]:
+def with_flags(settings: dict[str, Any], /, **flags: object) -> dict[str, Any]:
     """The settings of `--set`, and those of the flags that were given."""
     return settings | {name: value for name, value in flags.items() if value is not None}
 
@@ -46,7 +50,7 @@ seed = click.option(
 device = click.option("--device", default="auto", metavar="NAME", help="cpu, cuda or cuda:N.  [default: a GPU if any]")
 batch_size = click.option("--batch-size", type=COUNT, help="Clips in each pass through the model.  [default: 32]")
 settings = click.option(
-    "--set", "settings", multiple=True, callback=_pairs, metavar="KEY=VALUE", help="A setting with no flag. Repeatable."
+    "--set", "settings", multiple=True, callback=pairs, metavar="KEY=VALUE", help="A setting with no flag. Repeatable."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document in place of the table.")
 bbc_recipe = click.option(
@@ -57,3 +61,40 @@ bbc_recipe = click.option(
 )
 iterations = click.option("--iterations", type=COUNT, help="BBC's iterations.  [default: 50, or fewer on tiny data]")
 heads = click.option("--heads", type=COUNT, help="BBC's heads.  [default: 5]")
+allow_code = click.option("--allow-code", is_flag=True, help="Import the code of your own model, as the run names it.")
+
+
+def own_code(command: F) -> F:
+    text = "Or name that code here, as file.py:Name; also if it has moved."
+    return allow_code(click.option("--classifier", metavar="NAME", help=text)(command))
+
+
+def fast_path(command: F) -> F:
+    flags = (
+        click.option("--bfloat16", is_flag=True, help="Take a built-in victim's gradients in bfloat16, for a GPU."),
+        click.option("--compile/--no-compile", default=True, help="Compile it on a GPU.  [default: on]"),
+        click.option("--fast/--no-fast", default=True, help="Run the frozen victim in its folded form.  [default: on]"),
+    )
+    for flag in flags:
+        flag(command)
+    return command
+
+
+def chosen_path(job: dict[str, Any]) -> AbstractContextManager[None]:
+    """Remove `fast_path`'s flags from a command's arguments, and apply them."""
+    from skelbbc.core import models
+
+    enabled, compiles, bfloat16 = job.pop("fast", True), job.pop("compile", True), job.pop("bfloat16", False)
+    if bfloat16 and not enabled:
+        raise click.UsageError("--bfloat16 is a part of the fast path, so it does not go with --no-fast.")
+    return models.fast_path(enabled=enabled, compile=compiles, bfloat16=bfloat16)
+
+
+@contextmanager
+def opened(job: dict[str, Any]) -> Iterator[None]:
+    """Also replace `own_code`'s flags and the run's path with the run."""
+    from skelbbc.runs import Run
+
+    with chosen_path(job):
+        job["run"] = Run(Run.open(job["run"]).path, classifier=job.pop("classifier"), allow_code=job.pop("allow_code"))
+        yield

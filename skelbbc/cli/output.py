@@ -1,6 +1,7 @@
 """Prints what the workflows return: as JSON, or as a table."""
 
 import json
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,14 @@ import click
 Document = dict[str, Any]
 
 
+def is_first_process() -> bool:
+    """Of those that torchrun starts, only the first prints."""
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+
+
 def emit(document: Document, as_json: bool, *printers: Callable[[Document], None]) -> None:
+    if not is_first_process():
+        return
     if as_json:
         click.echo(json.dumps(document, indent=2))
         return
@@ -37,8 +45,13 @@ def _clips(document: Document) -> str:
 
 def clean_table(document: Document) -> None:
     click.echo(f"\nAccuracy on {_clips(document)}, in {document['run']}\n")
-    rows = [(name, percent(model["clean_accuracy"]), model["count"]) for name, model in document["models"].items()]
-    table(("Model", "Clean", "Count"), rows)
+    models, columns = document["models"], {"Clean": "clean_accuracy"}
+    if any(abs(model["balanced_accuracy"] - model["clean_accuracy"]) > 0.005 for model in models.values()):
+        columns["Mean over classes"] = "balanced_accuracy"
+    rows = [
+        (name, *(percent(model[key]) for key in columns.values()), model["count"]) for name, model in models.items()
+    ]
+    table(("Model", *columns, "Count"), rows)
 
 
 def attack_table(document: Document) -> None:

@@ -7,7 +7,8 @@ def _print(document: output.Document) -> None:
     def row(run: output.Document) -> tuple[object, ...]:
         models = ", ".join(f"{name} {output.percent(model['clean_accuracy'])}" for name, model in run["models"].items())
         attacks = sum(model["attacks"] for model in run["models"].values())
-        return run["run"], run["status"], run["data"], f"{run['classifier']} {run['size']}", models or "-", attacks
+        classifier = f"{run['classifier']} {run['size']}" if run["size"] else run["classifier"].rpartition("/")[2]
+        return run["run"], run["status"], run["data"], classifier, models or "-", attacks
 
     if document["runs"]:
         header = "Run", "Status", "Data", "Classifier", "Clean accuracy", "Attacks"

@@ -1,8 +1,9 @@
 """Errors whose message is meant for the user. The command line prints them without a traceback."""
 
 import difflib
+import importlib
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -26,8 +27,9 @@ class UsageError(SkelbbcError, ValueError):
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The nearest known name, if one is near, and all the choices."""
     names = sorted(known)
-    nearest = difflib.get_close_matches(name.lower(), names, n=1)
-    hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
+    lower = {each.lower(): each for each in names}
+    nearest = difflib.get_close_matches(name.lower(), lower, n=1)
+    hint = f"Did you mean '{lower[nearest[0]]}'? " if nearest else ""
     return f"{hint}Choices: {', '.join(names)}."
 
 
@@ -36,6 +38,14 @@ def choose(what: str, name: str, known: Mapping[str, T]) -> T:
     if name not in known:
         raise UsageError(f"Unknown {what} '{name}'. {suggestion(name, known)}")
     return known[name]
+
+
+def needs(module: str, extra: str) -> Any:
+    """An optional module, or the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise SkelbbcError(f"This needs {module}. Install it with `pip install '.[{extra}]'` in the clone.") from None
 
 
 def reason(error: BaseException) -> str:

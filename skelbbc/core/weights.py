@@ -1,6 +1,7 @@
 """Weights on disk. Reading a file never runs code from it."""
 
 import hashlib
+import json
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,13 +17,39 @@ from skelbbc.core.files import atomic
 Weights = dict[str, Tensor]
 
 
-def write_weights(path: Path, weights: Mapping[str, Tensor]) -> None:
+_WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
+
+
+class _Ignored:
+    """Stands in for what checkpoints keep beside their weights, such as the best accuracy as a NumPy number."""
+
+    def __init__(self, *_: object) -> None: ...
+
+    def __setstate__(self, state: object) -> None: ...
+
+
+_BESIDE = ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar", "numpy.dtype", "argparse.Namespace")
+
+
+def write_weights(path: Path, weights: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None) -> None:
+    """`notes` say what a state dict cannot, such as the inputs that it was trained on."""
+    tensors = {key: value.cpu().clone(memory_format=torch.contiguous_format) for key, value in weights.items()}
     with atomic(path) as partial:
-        partial.write_bytes(safetensors.torch.save({key: value.cpu().contiguous() for key, value in weights.items()}))
+        partial.write_bytes(safetensors.torch.save(tensors, {"skelbbc": json.dumps(notes)} if notes else None))
 
 
-def read_weights(path: Path) -> Weights:
-    """A state dict from safetensors or `torch.save`, without a `state_dict` wrapper or `module.` prefixes."""
+def read_notes(path: Path) -> dict[str, Any]:
+    """Empty for a file from elsewhere."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return dict(json.loads(file.metadata()["skelbbc"]))
+    except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError):
+        return {}
+
+
+def read_weights(path: Path, *, as_saved: bool = False) -> Weights:
+    """A state dict from safetensors or `torch.save`, without wrappers such as `state_dict`, or `module.` prefixes
+    unless `as_saved`."""
     if not path.is_file():
         raise DataError(
             f"{path}: {'this is a folder, not a weights file' if path.is_dir() else 'there is no such file'}."
@@ -36,18 +63,22 @@ def read_weights(path: Path) -> Weights:
                 if is_safetensors:
                     content = safetensors.torch.load(file.read())
                 else:
-                    content = torch.load(file, map_location="cpu", weights_only=True)
+                    with torch.serialization.safe_globals([(_Ignored, name) for name in _BESIDE]):
+                        content = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # an unpickler can raise anything
             cause = reason(error) if is_safetensors else "it is damaged, or holds more than tensors"
             raise DataError(
                 f"{path}: cannot read weights from this file ({cause}). Give a state dict of plain tensors."
             ) from None
-    if isinstance(content, Mapping):
-        content = content.get("state_dict", content)
+    for key in (*_WRAPPERS, "state_dict"):
+        if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
+            content = content[key]
+    if isinstance(content, Mapping) and any(str(key).startswith(("optimizer", "param_groups")) for key in content):
+        raise DataError(f"{path}: holds an optimiser's state, not a model's. MS-G3D's weights are in weights-….pt.")
     if not isinstance(content, Mapping) or not content or not all(isinstance(v, Tensor) for v in content.values()):
         raise DataError(f"{path}: this file holds no state dict of tensors.")
-    weights = {str(key).removeprefix("module."): value for key, value in content.items()}
-    if broken := [key for key, value in weights.items() if not value.isfinite().all()]:
+    weights = {str(key) if as_saved else str(key).removeprefix("module."): value for key, value in content.items()}
+    if broken := [key for key, value in weights.items() if not (value < torch.inf).all()]:  # masks hold −∞
         raise DataError(f"{path}: the weights '{broken[0]}' hold NaN or infinity.")
     return weights
 
@@ -63,6 +94,10 @@ def differences(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> 
         f"'{key}' is missing" for key in expected if key not in found and not key.endswith("num_batches_tracked")
     ]
     return shapes + missing + [f"'{key}' is unexpected" for key in found if key not in expected]
+
+
+def first_of(faults: list[str]) -> str:
+    return "; ".join(faults[:3]) + (f", and {len(faults) - 3} more differ" if len(faults) > 3 else "")
 
 
 def fingerprint(weights: Mapping[str, Tensor]) -> str:

@@ -3,10 +3,24 @@
 from skelbbc.runs.attacking import attack
 from skelbbc.runs.defending import defend
 from skelbbc.runs.demonstration import demo
+from skelbbc.runs.exporting import export
 from skelbbc.runs.folder import Run
 from skelbbc.runs.listing import overview
 from skelbbc.runs.models import load_model
+from skelbbc.runs.predicting import predict
 from skelbbc.runs.rendering import render
 from skelbbc.runs.training import resume, train
 
-__all__ = ["Run", "attack", "defend", "demo", "load_model", "overview", "render", "resume", "train"]
+__all__ = [
+    "Run",
+    "attack",
+    "defend",
+    "demo",
+    "export",
+    "load_model",
+    "overview",
+    "predict",
+    "render",
+    "resume",
+    "train",
+]

@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
-from skelbbc.attacks import SMART, Attack, ResultFolder
+from skelbbc.attacks import SMART, Access, Attack, ResultFolder
 from skelbbc.attacks.engine import BATCH_SIZE
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.examples import Examples
 from skelbbc.core.files import digest, locked
+from skelbbc.core.models import fast_path_settings
 from skelbbc.core.progress import log
 from skelbbc.core.threats import THREATS
 from skelbbc.evaluation import summarize
-from skelbbc.runs.folder import ModelFolder, Run
-from skelbbc.runs.models import identity, load_model, pick_device, report
+from skelbbc.runs.folder import Run
+from skelbbc.runs.models import identity, load_model, pick_device, report, require_gradients
 
 ATTACKS = {SMART.name: SMART}
 
@@ -57,12 +59,17 @@ def attack(
         raise DataError(f"{run.path}: its data has no {on} clips.")
 
     job = {"attack": chosen.describe(), "seed": seed, "split": on}
+    if not (path := fast_path_settings()).enabled or path.bfloat16:
+        job["gradients"] = "bfloat16" if path.enabled else "plain"
     rows = {}
     for folder in folders:
+        model = load_model(run, folder.name, device)
+        if chosen.access is Access.GRADIENTS:
+            require_gradients(model)
         key = job | {"model": identity(run, folder), "clips": [store.fingerprint, digest(examples.ids.tolist())]}
         results = ResultFolder.keyed(folder.attacks_folder, chosen.name, key)
         with locked(results.path):
-            _complete(results, chosen, run, folder, examples, seed=seed, batch_size=batch_size, device=device)
+            _complete(results, chosen, model, folder.name, examples, seed=seed, batch_size=batch_size)
             summary = summarize(results.read(adversarial=False))
             results.finish(key | {"summary": summary})
         rows[folder.name] = summary | {"results": str(results.path)}
@@ -70,19 +77,11 @@ def attack(
 
 
 def _complete(
-    results: ResultFolder,
-    chosen: Attack,
-    run: Run,
-    folder: ModelFolder,
-    examples: Examples,
-    *,
-    device: str,
-    **options: Any,
+    results: ResultFolder, chosen: Attack, model: nn.Module, name: str, examples: Examples, **options: Any
 ) -> None:
     waiting = examples.subset(np.flatnonzero(~np.isin(examples.ids, results.ids())))
-    title = f"{chosen.name.upper()} on {folder.name}"
+    title = f"{chosen.name.upper()} on {name}"
     if len(waiting) < len(examples):
         log.info("%s: reusing %d of %d results", title, len(examples) - len(waiting), len(examples))
     if waiting:
-        model = load_model(run, folder.name, device)
         chosen.stream(model, waiting, results.add, checkpoint=results.path / "checkpoint.pt", title=title, **options)

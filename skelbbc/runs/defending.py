@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from skelbbc.core import parallel
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.settings import values_of
 from skelbbc.datasets import Store
 from skelbbc.defenses import BBC, BBCSettings
 from skelbbc.runs.folder import VICTIM, Run
-from skelbbc.runs.models import Fitted, add_model, clean_report, load_model
+from skelbbc.runs.models import Fitted, add_model, clean_report, load_model, pick_device, require_gradients
 
 DEFENSES = {BBC.kind: BBCSettings}
 
@@ -22,6 +23,7 @@ def plan_defense(kind: str, recipe: str, settings: Mapping[str, object], seed: i
 def fit_defense(run: Run, store: Store, name: str, plan: dict[str, Any], device: str) -> None:
     folder, settings = run.model(name), BBCSettings(**plan["settings"])
     victim = load_model(run, plan["parent"], device)
+    require_gradients(victim)
 
     def fit() -> Fitted:
         defended = BBC(victim, store.domain, settings)
@@ -47,5 +49,6 @@ def defend(
     if name.lower() == VICTIM:
         raise UsageError(f"A defence cannot be named '{name}'.")
     run = Run.open(run)
-    fit_defense(run, run.data(data), name, plan, device)
-    return clean_report(run, (VICTIM, name))
+    with parallel.joined(pick_device(device)):
+        fit_defense(run, Store(parallel.lead(lambda: run.data(data).path)), name, plan, device)
+        return parallel.lead(lambda: clean_report(run, (VICTIM, name)))

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from skelbbc.attacks import ResultFolder
+from skelbbc.classifiers import Problem
+from skelbbc.classifiers.own import factory
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.files import Format, is_locked
 from skelbbc.core.progress import log
 from skelbbc.datasets import DataOptions, Store, open_data
 from skelbbc.datasets.sources import is_prepared, replaced_stores
+from skelbbc.motion import MotionDomain
 
 RUN_FORMAT, MODEL_FORMAT = Format("run", 1), Format("model", 1)
 ROOT = Path("runs")
@@ -63,21 +66,49 @@ class ModelFolder:
 
 
 class Run:
-    """A victim, its defences and the attacks on them."""
+    """A victim, its defences and the attacks on them.
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    If the victim is a user's own code, it is imported only as `classifier` names it, or with `allow_code`.
+    """
+
+    def __init__(self, path: str | Path, *, classifier: str | None = None, allow_code: bool = False) -> None:
+        self.path, self._named, self._allowed = Path(path), classifier, allow_code
         if not (self.path / "run.json").is_file():
             cause = "this is not a run: it has no run.json" if self.path.exists() else "there is no such run"
             raise DataError(f"{self.path}: {cause}. `skelbbc runs` lists the runs.")
         self.record = RUN_FORMAT.read_json(self.path / "run.json", required=("created", "job", "data"))
         self.job: dict[str, Any] = self.record["job"]
+        if classifier not in (None, recorded := self.job["classifier"]) and not (
+            factory.is_own(recorded) and factory.is_own(str(classifier))
+        ):
+            raise UsageError(f"{self.path}: its classifier is {recorded}, not {classifier}.")
+
+    @property
+    def classifier(self) -> str:
+        """The name to build the victim from."""
+        name: str = self.job["classifier"]
+        if not factory.is_own(name):
+            return name
+        if self._named:
+            return factory.resolved(self._named)
+        if not self._allowed and not factory.is_onnx(name):
+            raise UsageError(
+                f"{self.path}: its victim is the code {name!r}, and importing that runs it. If you trust it, give "
+                "--allow-code, or name it with --classifier."
+            )
+        return name
+
+    @property
+    def problem(self) -> Problem:
+        data, prepared = self.record["data"], self.record["data"]["preparation"]
+        domain = MotionDomain.from_description(data["domain"])
+        return Problem(domain, data["classes"], data["shape"], prepared["has_scores"], prepared["source"])
 
     @classmethod
     def create(cls, path: Path | None, record: dict[str, Any]) -> "Run":
         """At `path`, or under `./runs` with a name of its own."""
         if path is None:
-            title = re.sub(r"[^\w-]+", "-", f"{record['job']['classifier']}-{record['data']['name']}")
+            title = re.sub(r"[^\w-]+", "-", f"{Path(record['job']['classifier']).name}-{record['data']['name']}")[:100]
             path = ROOT / f"{time.strftime('%Y%m%d-%H%M%S')}-{title}-{secrets.token_hex(2)}"
         elif path.exists() and (not path.is_dir() or any(path.glob("[!.]*"))):
             raise DataError(f"{path}: this is neither a run nor an empty folder. Name a new folder.")

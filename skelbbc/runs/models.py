@@ -3,21 +3,24 @@
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from skelbbc import classifiers
+from skelbbc.classifiers.own.black_boxes import NO_GRADIENT, BlackBox
+from skelbbc.core import parallel
 from skelbbc.core.errors import DataError, UsageError, reason
+from skelbbc.core.examples import Examples
 from skelbbc.core.files import locked
-from skelbbc.core.models import accuracy
+from skelbbc.core.models import accuracies
 from skelbbc.core.progress import log
 from skelbbc.core.weights import Weights, fingerprint, read_weights, write_weights
 from skelbbc.datasets import Store
 from skelbbc.defenses import BBC, BBCSettings
-from skelbbc.motion import MotionDomain
+from skelbbc.runs import victims
 from skelbbc.runs.folder import VICTIM, ModelFolder, Run
 from skelbbc.training.loop import Diverged
 
@@ -39,10 +42,21 @@ def pick_device(name: str = "auto") -> torch.device:
 
 
 def add_model(
-    folder: ModelFolder, plan: dict[str, Any], store: Store, fit: Callable[[], Fitted], batch_size: int
+    folder: ModelFolder,
+    plan: dict[str, Any],
+    store: Store,
+    fit: Callable[[], Fitted],
+    batch_size: int,
+    notes: dict[str, Any] | None = None,
 ) -> None:
-    """Fit, measure and store the model that `plan` describes, unless that has been done. Safe to kill and repeat."""
-    with locked(folder.path):
+    """Fit, measure and store the model that `plan` describes, unless that has been done. Safe to kill and repeat.
+
+    Of several processes, all fit and the first writes. `notes` go into the weights' file.
+    """
+    record = {**plan, "threshold": None, "finished": None}
+
+    def begin() -> bool:
+        held.enter_context(locked(folder.path))
         if folder.record_file.exists():
             if any(folder.read().get(key) != value for key, value in plan.items()):
                 raise UsageError(
@@ -50,46 +64,62 @@ def add_model(
                 )
             if folder.finished:
                 log.info("%s is already fitted with these settings.", folder.path)
-                return
-        record = {**plan, "threshold": None, "finished": None}
+                return False
         folder.write(record)
-        try:
-            model, weights, training = fit()
-        except Diverged:
-            shutil.rmtree(folder.path, ignore_errors=True)
-            raise
-        splits = {name: store.split(name) for name in ("val", "test")}
-        metrics = {
-            name: {"count": len(part), "clean_accuracy": accuracy(model, part, batch_size) if part else None}
-            for name, part in splits.items()
-        }
-        write_weights(folder.weights, weights)
+        return True
+
+    def finish() -> None:
+        metrics = {name: _metrics(model, store.split(name), batch_size) for name in ("val", "test")}
+        write_weights(folder.weights, weights, notes)
         done = {"weights": fingerprint(weights), "training": training, "metrics": metrics, "finished": time.time()}
         folder.write(record | done)
         folder.checkpoint.unlink(missing_ok=True)
+
+    with ExitStack() as held:
+        if not parallel.lead(begin):
+            return
+        try:
+            model, weights, training = fit()
+        except Diverged:
+            parallel.lead(lambda: shutil.rmtree(folder.path, ignore_errors=True))
+            raise
+        parallel.lead(finish)
+
+
+def _metrics(model: nn.Module, examples: Examples, batch_size: int) -> dict[str, Any]:
+    found = accuracies(model, examples, batch_size) if examples else {}
+    return {"count": len(examples), "clean_accuracy": found.get("accuracy"), "balanced_accuracy": found.get("balanced")}
 
 
 def load_model(run: Run | str | Path | None = None, name: str = VICTIM, device: str = "cpu") -> nn.Module:
     """A model of a run, in eval mode. Its dataset is not needed."""
     run = Run.open(run)
     (folder,) = run.models((name,))
-    record, data, weights = folder.read(), run.record["data"], read_weights(folder.weights)
+    record, problem, weights = folder.read(), run.problem, Weights()
+    if record["weights"] != fingerprint(weights):  # a black box has none
+        weights = read_weights(folder.weights, as_saved=True)
     if fingerprint(weights) != record["weights"]:
         raise DataError(f"{folder.weights}: these are not the weights that were stored here; the file has changed.")
-    domain = MotionDomain.from_description(data["domain"])
     model: nn.Module
     if record["parent"] is None:
-        shape = {"axes": data["shape"][-1], "size": run.job["size"]}
-        model, _ = classifiers.load(folder.weights, record["kind"], domain.skeleton, len(data["classes"]), **shape)
+        model, _ = victims.build(run.classifier, record["settings"], problem, [folder.weights] * bool(weights))
+        victims.check_signature(
+            run.classifier, model.to(pick_device(device)), problem, record["training"].get("signature")
+        )
     elif record["kind"] == BBC.kind:
         try:
             settings = BBCSettings(**record["settings"])
         except TypeError as error:
             raise DataError(f"{folder.record_file}: cannot use these settings ({reason(error)}).") from None
-        model = BBC(load_model(run, record["parent"]), domain, settings).load_weights(weights)
+        model = BBC(load_model(run, record["parent"], device), problem.domain, settings).load_weights(weights)
     else:
         raise DataError(f"{folder.record_file}: this skelbbc knows no defence '{record['kind']}'. Upgrade skelbbc.")
     return model.to(pick_device(device))
+
+
+def require_gradients(model: nn.Module) -> None:
+    if any(isinstance(part, BlackBox) for part in model.modules()):
+        raise UsageError(NO_GRADIENT)
 
 
 def identity(run: Run, folder: ModelFolder) -> list[dict[str, Any]]:

@@ -1,8 +1,10 @@
 """Making a run: its victim, then the defence behind it."""
 
+import math
 import platform
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +12,25 @@ import torch
 
 import skelbbc
 from skelbbc import classifiers
+from skelbbc.classifiers import Interface, Problem, recipes
+from skelbbc.classifiers.own import factory
+from skelbbc.classifiers.own.black_boxes import NO_GRADIENT, BlackBox
+from skelbbc.core import parallel
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.progress import log
 from skelbbc.core.settings import changed, setting_types, values_of
 from skelbbc.core.weights import fingerprint
 from skelbbc.datasets import DataOptions, Store, data_home, open_data
+from skelbbc.datasets.applying import preparation_of
+from skelbbc.motion import augment
+from skelbbc.runs import victims
 from skelbbc.runs.defending import DEFENSES, fit_defense, plan_defense
 from skelbbc.runs.folder import VICTIM, Run, list_runs
 from skelbbc.runs.models import Fitted, add_model, clean_report, pick_device
 from skelbbc.training import TrainingSettings, train_classifier
 from skelbbc.training.loop import Diverged, seeded
+
+_CPU = torch.device("cpu")
 
 
 def train(
@@ -27,8 +38,13 @@ def train(
     *,
     classifier: str = "stgcn",
     size: str | None = None,
-    weights: str | Path | None = None,
-    defense: str = "bbc",
+    streams: Sequence[str] = (),
+    weights: str | Path | Sequence[str | Path] | None = None,
+    expects: str | None = None,
+    interface: Interface | None = None,
+    pretrained: bool = False,
+    training: str | None = None,
+    defense: str | None = None,
     recipe: str = "paper",
     settings: Mapping[str, object] | None = None,
     run: str | Path | None = None,
@@ -40,32 +56,56 @@ def train(
     """Train a victim, or take its `weights`, and fit `defense` behind it. The same call resumes an unfinished run.
 
     Each of `settings` goes to the victim's training or to the defence, whichever has it, or to both. `data_options`
-    and `strict` are for raw data.
+    and `strict` are for raw data, and `interface` and `pretrained` for a model of your own. The defence is `bbc`,
+    unless the victim gives no gradients.
     """
-    choose("classifier", classifier, classifiers.CLASSIFIERS)
-    on_gpu = pick_device(device).type == "cuda"
-    training, plan = _divide(settings or {}, defense, recipe, seed)
-    store = open_data(data, data_options, strict=strict)
-    for split in ("test",) if weights and plan is None else ("train", "test"):
-        if not store.split(split):
-            raise DataError(f"{data}: none of these clips belongs to the {split} split. Add more subjects.")
-    if len(store.description.classes) < 2:
-        raise DataError(f"{data}: has only the class '{store.description.classes[0]}'. A classifier needs two.")
-    source = None
-    if weights is not None:
-        victim, size = _load_victim(Path(weights), classifier, size, store)
-        source = {"file": str(Path(weights).absolute()), "fingerprint": fingerprint(victim.state_dict())}
-    size = size or ("full" if on_gpu or store.description.name in ("ntu60", "ntu120") else "small")
-    choose("size", size, dict.fromkeys(classifiers.SIZES))
-    job = {
-        "classifier": classifier,
-        "size": size,
-        "seed": seed,
-        "weights": source,
-        "training": training,
-        "defense": plan,
-    }
-    return _carry_out(_find_or_create(run, job, data, data_options or DataOptions(), store), store, device)
+    files = [Path(path).expanduser() for path in ([weights] if isinstance(weights, str | Path) else weights or ())]
+    is_own, options, chosen = factory.is_own(classifier), data_options or DataOptions(), pick_device(device)
+    if is_own:
+        if size or streams or expects:
+            raise UsageError("--size, --stream and --expects are for the built-in classifiers.")
+        classifier = factory.resolved(classifier)
+        if options.frames is None and str(options.window).isdecimal():  # it was made for windows as they are
+            options = replace(options, frames=int(str(options.window)))
+    else:
+        choose("classifier", classifier, classifiers.CLASSIFIERS)
+        if pretrained or interface not in (None, Interface()):
+            raise UsageError("--layout, --coordinates and their like are for your own model, such as model.py:build.")
+    changes, plan = _divide(settings or {}, defense or "bbc", recipe, seed)
+    with parallel.joined(chosen):
+        store = _open(data, options, strict)
+        with seeded(_CPU, seed, 0):
+            if is_own:
+                victim, built = victims.settle_own(classifier, store, files, interface or Interface(), chosen)
+            else:
+                large = chosen.type == "cuda" or store.description.name in ("ntu60", "ntu120")
+                size = size or ("" if files else "full" if large else "small")
+                victim, built = victims.settle_backbone(classifier, store, files, size, streams, expects)  # type: ignore[assignment]
+        if is_black_box := is_own and isinstance(built[1], BlackBox):
+            if plan and defense:
+                raise UsageError(f"--defense {defense}: {NO_GRADIENT}")
+            plan = None
+        given = bool(files) or pretrained or is_black_box
+        if not given and is_own and not any(weight.requires_grad for weight in built[1].parameters()):
+            raise UsageError(f"{classifier}: has no weights to train. Give --pretrained to take it as it is.")
+        _check(data, store, victim, needs_training=not given or plan is not None)
+        source = (
+            {"files": [str(path.absolute()) for path in files], "fingerprint": fingerprint(built[1].state_dict())}
+            if given
+            else None
+        )
+        job = {
+            "classifier": classifier,
+            "size": victim.get("size"),
+            "victim": victim,
+            "seed": seed,
+            "weights": source,
+            "training": None if given else _training(classifier, victim.get("size"), training, changes, store, chosen),
+            "batch_size": changes.get("batch_size", 8 if victim.get("expects") == "official" else 32),  # to measure it
+            "defense": plan,
+        }
+        path = parallel.lead(lambda: _find_or_create(run, job, data, options, store))
+        return _carry_out(Run(path, classifier=classifier if is_own else None), store, device)
 
 
 def resume(
@@ -73,29 +113,62 @@ def resume(
 ) -> dict[str, Any]:
     """Finish a run with the settings that it was started with."""
     run = Run.open(run)
-    return _carry_out(run, run.data(data), device)
+    with parallel.joined(pick_device(device)):
+        return _carry_out(run, Store(parallel.lead(lambda: run.data(data).path)), device)
+
+
+def _open(data: str | Path, options: DataOptions, strict: bool) -> Store:
+    return Store(parallel.lead(lambda: open_data(data, options, strict=strict).path))
+
+
+def _check(data: str | Path, store: Store, victim: Mapping[str, Any], needs_training: bool) -> None:
+    for split in ("train", "test") if needs_training else ("test",):
+        if not store.split(split):
+            raise DataError(f"{data}: none of these clips belongs to the {split} split. Add more subjects.")
+    if len(store.description.classes) < 2:
+        raise DataError(f"{data}: has only the class '{store.description.classes[0]}'. A classifier needs two.")
+    if victim.get("interface", {}).get("coordinates") == "source" and (store.lengths != store.shape[1]).mean() > 0.5:
+        log.warning(
+            "Most clips were resampled to %d frames. If your model expects others, see --frames and --window.",
+            store.shape[1],
+        )
 
 
 def _divide(
     settings: Mapping[str, object], defense: str, recipe: str, seed: int
 ) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The changes to the victim's training, and the defence's plan."""
     kind = choose("defence", defense, {**DEFENSES, "none": None})
     for_victim, for_defense = setting_types(TrainingSettings), setting_types(kind) if kind else {}
     for name in settings:
         choose("setting", name, for_victim | for_defense)
-    training = changed(TrainingSettings(), {name: value for name, value in settings.items() if name in for_victim})
+    checked = changed(TrainingSettings(), {name: value for name, value in settings.items() if name in for_victim})
     rest = {name: value for name, value in settings.items() if name in for_defense}
-    return values_of(training), plan_defense(defense, recipe, rest, seed) if kind else None
+    changes = {name: value for name, value in values_of(checked).items() if name in settings}
+    return changes, plan_defense(defense, recipe, rest, seed) if kind else None
 
 
-def _load_victim(path: Path, classifier: str, size: str | None, store: Store) -> tuple[torch.nn.Module, str]:
-    classes = len(store.description.classes)
-    return classifiers.load(path, classifier, store.domain.skeleton, classes, axes=store.shape[-1], size=size)
+def _training(
+    name: str, size: str | None, recipe: str | None, changes: dict[str, Any], store: Store, device: torch.device
+) -> dict[str, Any]:
+    """An official recipe keeps the size of its updates, however many clips fit in a pass."""
+    recipe, about = recipe or ("official" if size == "full" else "quick"), store.description
+    values = recipes.training_recipe(name, recipe, classes=len(about.classes), split=about.options.get("split"))
+    update = values.get("batch_size", changes.get("batch_size", TrainingSettings.batch_size))
+    in_pass = changes.get("batch_size") or recipes.clips_in_a_pass(name, size, device.type == "cuda") or update
+    passes = {"batch_size": in_pass, "accumulate": math.ceil(update / in_pass)}
+    settings = TrainingSettings(**values | passes | changes)
+    choose("augmentation", settings.augmentation, augment.KINDS)
+    if settings.class_weights not in ("none", "balanced") and settings.class_weights.count(",") + 1 != len(
+        about.classes
+    ):
+        raise UsageError(f"class_weights needs a number for each of the {len(about.classes)} classes.")
+    return values_of(settings)
 
 
 def _find_or_create(
     path: str | Path | None, job: dict[str, Any], source: str | Path, options: DataOptions, store: Store
-) -> Run:
+) -> Path:
     def same(run: Run) -> bool:
         return bool(run.job == job and run.record["data"]["fingerprint"] == store.fingerprint)
 
@@ -105,10 +178,10 @@ def _find_or_create(
                 f"{path}: this run has other settings or data. Name a new folder, or finish this run as it was "
                 f"started with `skelbbc train --run {path}`."
             )
-        return run
+        return run.path
     if path is None and (stopped := [run for run in list_runs() if same(run) and run.status == "unfinished"]):
         log.info("Resuming the unfinished run %s, which has the same settings.", stopped[-1].path)
-        return stopped[-1]
+        return stopped[-1].path
     is_name = source == "synthetic" or store.path == (data_home() / f"{source}.h5").absolute()
     about = store.description
     data = {
@@ -119,58 +192,74 @@ def _find_or_create(
         "store": str(store.path),
         "fingerprint": store.fingerprint,
         "steps": list(about.steps),
+        "preparation": preparation_of(store),
         "shape": store.shape,
         "classes": list(about.classes),
         "domain": store.domain.describe(),
     }
     versions = {"skelbbc": skelbbc.__version__, "torch": str(torch.__version__), "python": platform.python_version()}
-    return Run.open(
-        Run.create(None if path is None else Path(path), {"job": job, "data": data, "versions": versions}).path
-    )
+    made = Run.create(None if path is None else Path(path), {"job": job, "data": data, "versions": versions})
+    return Run.open(made.path).path
 
 
 def _carry_out(run: Run, store: Store, device: str) -> dict[str, Any]:
     job, counts = run.job, (len(store.split(name)) for name in ("train", "val", "test"))
     log.info("Data: %s, %d train, %d val and %d test clips", store.description.name, *counts)
-    log.info("Classifier: %s, size %s, on %s", job["classifier"], job["size"], pick_device(device))
-    if not run.model(VICTIM).finished:
+    size, processes = (
+        f", size {job['size']}" * bool(job["size"]),
+        f", {parallel.size()} processes" * (parallel.size() > 1),
+    )
+    log.info("Classifier: %s%s, on %s%s", job["classifier"], size, pick_device(device), processes)
+    if not parallel.lead(lambda: run.model(VICTIM).finished):
         _add_victim(run, store, device)
-    if job["defense"] and not run.model(job["defense"]["kind"]).finished:
+    if job["defense"] and not parallel.lead(lambda: run.model(job["defense"]["kind"]).finished):
         fit_defense(run, store, job["defense"]["kind"], job["defense"], device)
-    return clean_report(run)
+    return parallel.lead(lambda: clean_report(run))
 
 
 def _add_victim(run: Run, store: Store, device: str) -> None:
-    job, folder, classes = run.job, run.model(VICTIM), len(store.description.classes)
-    settings = TrainingSettings(**job["training"])
+    job, folder, problem, name = run.job, run.model(VICTIM), Problem.of(store), run.classifier
 
     def fit() -> Fitted:
-        if job["weights"]:
-            model, _ = _load_victim(Path(job["weights"]["file"]), job["classifier"], job["size"], store)
-            return model.to(pick_device(device)), model.state_dict(), {}
-        with seeded(torch.device("cpu"), job["seed"], 0):
-            model = classifiers.create(
-                job["classifier"], store.domain.skeleton, classes, axes=store.shape[-1], size=job["size"]
-            )
+        with seeded(_CPU, job["seed"], 0):
+            files = list(map(Path, job["weights"]["files"])) if job["weights"] else []
+            model, kept = victims.build(name, job["victim"], problem, files)
         model.to(pick_device(device))
-        parts = store.split("train"), store.split("val")
-        outcome = train_classifier(
-            model, store.domain, *parts, settings, seed=job["seed"], checkpoint=folder.checkpoint
-        )
-        return model, model.state_dict(), {"steps": outcome.steps, "selected_step": outcome.selected_step}
+        notes: dict[str, Any] = {}
+        if job["training"]:
+            if factory.is_own(name):
+                log.info("Training your model, as there is neither --weights nor --pretrained.")
+            parts, settings = (store.split("train"), store.split("val")), TrainingSettings(**job["training"])
+            outcome = train_classifier(
+                model, store.domain, *parts, settings, seed=job["seed"], checkpoint=folder.checkpoint
+            )
+            notes = {"steps": outcome.steps, "selected_step": outcome.selected_step}
+        if factory.is_own(name):
+            notes["signature"] = victims.signature(model, problem)
+        return model, kept.state_dict(), notes
 
-    plan = {"kind": job["classifier"], "parent": None, "seed": job["seed"], "settings": {"size": job["size"]}}
-    try:
-        add_model(folder, plan, store, fit, settings.batch_size)
-    except Diverged:
+    def remove_empty_run() -> None:
         if [entry.name for entry in run.path.iterdir()] == ["run.json"]:
             shutil.rmtree(run.path)
+
+    plan = {"kind": job["classifier"], "parent": None, "seed": job["seed"], "settings": job["victim"]}
+    notes = {key: job["victim"].get(key) for key in ("streams", "expects")} | {"steps": list(store.description.steps)}
+    try:
+        add_model(folder, plan, store, fit, job["batch_size"], notes)
+    except Diverged:
+        parallel.lead(remove_empty_run)
         raise
-    reached = folder.read()["metrics"]["test"]["clean_accuracy"]
-    if reached < min(2 / classes, 0.6):
-        cause = (
-            "Were the weights trained on data prepared in another way?" if job["weights"] else "Train it for longer."
-        )
-        log.warning(
-            "The victim is right on only %.1f%% of the test clips, which is near chance. %s", 100 * reached, cause
-        )
+    parallel.lead(lambda: _warn_near_chance(run, store))
+
+
+def _warn_near_chance(run: Run, store: Store) -> None:
+    reached = run.model(VICTIM).read()["metrics"]["test"]["balanced_accuracy"]
+    if reached >= min(2 / len(store.description.classes), 0.6):
+        return
+    if not run.job["weights"]:
+        cause = "Train it for longer, or with --class-weights balanced if a class is rare."
+    elif "interface" in run.job["victim"]:
+        cause = "Check --coordinates, --layout and the order of --classes."
+    else:
+        cause = "Were the weights trained on another stream, or on data prepared in another way?"
+    log.warning("The victim's balanced test accuracy is %.1f%%, which is near chance. %s", 100 * reached, cause)

@@ -93,9 +93,10 @@ def fit(
     """Train `model` in place, and leave it in eval mode with the latest of the weights whose `score` was best.
 
     All that is random in a step derives from `seed` and the step's number, so a job resumed from `checkpoint` ends as
-    one that never stopped. The caller deletes the checkpoint once it has stored the result. `scale_losses` is for float16.
+    one that never stopped. The caller deletes the checkpoint once it has stored the result.
 
-    Within `parallel.joined`, every process calls this with the same arguments, and is given the same batches.
+    `scale_losses` is for float16. Within `parallel.joined`, every process makes the same call and gets the same
+    batches.
     """
     if not len(examples):
         raise DataError("There are no training examples.")

@@ -1,0 +1,73 @@
+"""The official programs' checkpoints: their variants, and the inputs that they were trained on."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skelbbc.core.errors import DataError
+from skelbbc.core.models import freeze
+from skelbbc.core.weights import Weights
+from skelbbc.motion.kinematics import presence
+
+
+def completed_stgcn(path: Path, weights: Weights) -> Weights:
+    """ST-GCN may have been trained with fewer graph parts, or without edge importance. Zeros and ones stand in."""
+    if any(key.startswith("backbone.") and ".gcn1." in key for key in weights):
+        raise DataError(
+            f"{path}: this is the first release of ST-GCN (keys such as backbone.0.gcn1.mask), which is another "
+            "network. Use a checkpoint with keys such as st_gcn_networks.0.gcn.conv.weight."
+        )
+    if (graph := weights.get("A")) is None or graph.ndim != 3 or not 0 < len(graph) <= 3:
+        return weights
+    if not any(key.startswith("edge_importance.") for key in weights):
+        blocks = range(sum(key.endswith(".gcn.conv.weight") for key in weights))
+        weights = weights | {f"edge_importance.{block}": torch.ones_like(graph) for block in blocks}
+    return {
+        key: torch.cat([value, value.new_zeros(len(value) // len(graph) * (3 - len(graph)), *value.shape[1:])])
+        if value.ndim and (key == "A" or key.startswith("edge_importance.") or ".gcn.conv." in key)
+        else value
+        for key, value in weights.items()
+    }
+
+
+def looped_with_z_up(clips: Tensor) -> Tensor:
+    """MS-G3D repeats each person's frames, up to their last, in place of padding."""
+    frames = torch.arange(clips.shape[2], device=clips.device)
+    period = (presence(clips) * frames).amax(2, keepdim=True) + 1
+    x, y, z = clips.gather(2, (frames % period)[..., None, None].expand_as(clips)).unbind(-1)
+    return torch.stack([x, -z, y], -1)
+
+
+def lone_actor_twice(clips: Tensor) -> Tensor:
+    """CTR-GCN's files of NTU 120 have a copy of a lone actor in the second slot."""
+    return torch.where(presence(clips).any(2)[..., None, None, None], clips, clips[:, :1])
+
+
+class Adapted(nn.Module):
+    """A network behind a differentiable change of its input."""
+
+    def __init__(self, adapter: Callable[[Tensor], Tensor], network: Any) -> None:
+        super().__init__()
+        self.adapter, self.network = adapter, network
+
+    def forward_features(self, clips: Tensor) -> Any:
+        return self.network.forward_features(self.adapter(clips))
+
+    def forward_head(self, features: Tensor) -> Any:
+        return self.network.forward_head(features)
+
+    def forward(self, clips: Tensor) -> Any:
+        return self.network(self.adapter(clips))
+
+    def folded(self) -> nn.Module:
+        return Adapted(self.adapter, freeze(self.network))
+
+
+def with_official_inputs(model: nn.Module, name: str, classes: int) -> nn.Module:
+    """From the clips of a store that the pipeline `name` made, to what that program gives its network."""
+    if name == "msg3d":
+        return Adapted(looped_with_z_up, model).eval()
+    return Adapted(lone_actor_twice, model).eval() if name == "ctrgcn" and classes == 120 else model

@@ -1,0 +1,77 @@
+"""From `file.py:Name`, `package.module:Name` or `model.onnx` to a module."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from skelbbc.classifiers.own.black_boxes import BlackBox, onnx_function
+from skelbbc.classifiers.own.inputs import edges
+from skelbbc.classifiers.own.interface import Interface, Problem
+from skelbbc.core import plugins
+from skelbbc.core.errors import DataError, UsageError
+from skelbbc.core.weights import differences, first_of, read_weights
+
+
+def is_onnx(name: str) -> bool:
+    return name.lower().endswith(".onnx")
+
+
+def is_own(name: str) -> bool:
+    return is_onnx(name) or ":" in name or name.endswith(".py")
+
+
+def resolved(name: str) -> str:
+    return str(Path(name).expanduser().absolute()) if is_onnx(name) else plugins.resolved(name)
+
+
+def build(name: str, problem: Problem, interface: Interface) -> nn.Module:
+    """`Name` is a model, or a class or function that makes one. A function that needs one argument, which is none of
+    those that a factory is offered, is itself the victim."""
+    if is_onnx(name):
+        return BlackBox(onnx_function(Path(name)))
+    found = plugins.load_object(name)
+    if callable(found) and not isinstance(found, nn.Module):
+        found = _made(name, found, problem, interface)
+    if not callable(found):
+        raise DataError(f"{name}: gives a {type(found).__name__}, which is neither an nn.Module nor a function.")
+    return found if isinstance(found, nn.Module) else BlackBox(found)
+
+
+def _made(name: str, factory: Any, problem: Problem, interface: Interface) -> Any:
+    persons, frames, joints, axes = problem.shape
+    scored = problem.has_scores and (
+        interface.coordinates == "source" if interface.scores is None else interface.scores
+    )
+    counts = {"classes": len(problem.classes), "persons": persons, "frames": frames, "joints": joints}
+    offered: dict[str, Any] = {f"{prefix}{key}": n for key, n in counts.items() for prefix in ("", "num_", "n_")}
+    offered |= {"axes": axes, "channels": axes + scored, "skeleton": problem.domain.skeleton, "edge_index": None}
+    with plugins.explained(f"{name}: cannot make the model"):
+        parameters = inspect.signature(factory).parameters
+        needed = [
+            key
+            for key, p in parameters.items()
+            if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        ]
+        if "edge_index" in needed:
+            offered["edge_index"] = edges(problem, interface)
+        given = {key: offered[key] for key in needed if key in offered} | dict(interface.arguments)
+        if not (missing := [key for key in needed if key not in given]):
+            return factory(**given)
+    if len(missing) == 1 and not given and not inspect.isclass(factory):
+        return factory
+    raise UsageError(f"{name}: needs the argument '{missing[0]}'. Give it with --arg {missing[0]}=VALUE.")
+
+
+def load_into(model: nn.Module, path: Path, name: str) -> None:
+    if isinstance(model, BlackBox):
+        raise UsageError(f"{name}: this is not an nn.Module, so it takes no --weights.")
+    weights, expected = read_weights(path, as_saved=True), model.state_dict()
+    if weights.keys().isdisjoint(expected) and len({key.partition(".")[0] for key in weights}) == 1:
+        inner = {key.partition(".")[2]: value for key, value in weights.items()}  # from a wrapper, such as `module`
+        weights = weights if inner.keys().isdisjoint(expected) else inner
+    sized = {key: weights.get(key, value) if nn.parameter.is_lazy(value) else value for key, value in expected.items()}
+    if found := differences(weights, sized):
+        raise DataError(f"{path}: these weights do not fit {name}: {first_of(found)}.")
+    model.load_state_dict(expected | weights)

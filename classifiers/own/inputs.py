@@ -1,0 +1,72 @@
+"""From a store's clips to what a user's model takes. Every step is differentiable."""
+
+import inspect
+import re
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from skelbbc.classifiers.own.interface import Interface, Problem
+from skelbbc.core.extras import extra
+from skelbbc.motion.kinematics import presence
+
+
+def joint_order(problem: Problem, interface: Interface) -> Tensor:
+    """For each of the model's joints, the store's."""
+    order = problem.source.get("order") if interface.coordinates == "source" else None
+    return torch.tensor(order or range(problem.shape[2]))
+
+
+def edges(problem: Problem, interface: Interface) -> Tensor:
+    return torch.as_tensor(joint_order(problem, interface).argsort()[problem.domain.skeleton.graph.edge_index])
+
+
+class Coordinates(nn.Module):
+    """Puts clips back where they were recorded, in the files' units, axes and joint order, and appends the scores."""
+
+    order: Tensor
+    matrix: Tensor
+    shift: Tensor
+
+    def __init__(self, problem: Problem, interface: Interface) -> None:
+        super().__init__()
+        self.restores, self.scores, axes = interface.coordinates == "source", bool(interface.scores), problem.shape[3]
+        self.register_buffer("order", joint_order(problem, interface))
+        self.register_buffer("matrix", torch.tensor(problem.source.get("matrix") or torch.eye(axes).tolist()).float())
+        self.register_buffer("shift", torch.tensor(problem.source.get("shift") or [0] * axes).float())
+
+    def forward(self, clips: Tensor) -> Tensor:
+        if self.restores:
+            with torch.autocast(clips.device.type, enabled=False):
+                recorded = clips.flatten(1, 3) @ extra("rotations", clips) + extra("origins", clips)[:, None]
+                clips = (recorded @ self.matrix + self.shift).view_as(clips) * presence(clips)[..., None, None]
+        if self.scores:
+            clips = torch.cat([clips, extra("scores", clips)[..., None]], -1)
+        return clips.index_select(3, self.order)
+
+
+def arranged(clips: Tensor, layout: str) -> Tensor:
+    """A layout without M takes the first person."""
+    pattern = re.sub("[A-Z]", r" \g<0> ", layout)
+    clips, given = (clips, "N M T V C") if "M" in layout else (clips[:, 0], "N T V C")
+    return rearrange(clips, f"{given} -> {pattern}").contiguous()
+
+
+def call_on_graphs(model: nn.Module, clips: Tensor, bones: Tensor) -> Any:
+    """One batch of the graphs that `Store.graphs` yields, whole or by the names of `forward`'s arguments."""
+    from torch_geometric.data import Batch, Data  # takes seconds to import
+
+    count, persons, _, joints, _ = clips.shape
+    bodies = torch.arange(count * persons, device=clips.device)
+    parts = {
+        "x": rearrange(clips, "n m t v c -> (n m v) t c"),
+        "edge_index": (bones[:, None] + joints * bodies[:, None]).flatten(1),
+        "batch": (bodies // persons)[:, None].expand(-1, joints).flatten(),
+        "present": presence(clips).flatten(0, 1).repeat_interleave(joints, 0),
+        "ptr": torch.arange(count + 1, device=clips.device) * persons * joints,
+    }
+    if "edge_index" in (wanted := list(inspect.signature(model.forward).parameters)):
+        return model(parts["x"], **{name: parts[name] for name in wanted[1:] if name in parts})
+    return model(Batch(_base_cls=Data, **parts))

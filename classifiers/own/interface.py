@@ -1,0 +1,62 @@
+"""What a user's model takes and gives, and the data that it is to classify."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from skelbbc.core.errors import UsageError, choose
+from skelbbc.motion import MotionDomain
+
+OUTPUTS = ("logits", "probabilities", "labels")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that a model needs to know of a dataset."""
+
+    domain: MotionDomain
+    classes: Sequence[str]
+    shape: Sequence[int]  # persons, frames, joints, axes
+    has_scores: bool = False
+    source: Mapping[str, Any] = field(default_factory=dict)  # as in the store's description
+
+    @classmethod
+    def of(cls, store: Any) -> "Problem":
+        return cls(store.domain, store.description.classes, store.shape, store.has_scores, store.description.source)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interface:
+    """Each field is the flag of the same name. What is None is found by trying the model."""
+
+    layout: str | None = None
+    coordinates: str = "store"
+    scores: bool | None = None
+    output: str | None = None
+    classes: Sequence[str] | None = None  # in the order of the model's outputs
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # for the factory
+
+    def __post_init__(self) -> None:
+        choose("coordinates", self.coordinates, dict.fromkeys(("store", "source")))
+        choose("output", self.output or "logits", dict.fromkeys(OUTPUTS))
+        if self.layout is None:
+            return
+        layout = "pyg" if self.layout.lower() == "pyg" else re.sub(r"[\s,]", "", self.layout.upper())
+        object.__setattr__(self, "layout", layout)
+        well_formed = re.fullmatch(r"(N|\(NM\))([MTVC]|\([MTVC]+\))+", layout)
+        if layout != "pyg" and not (well_formed and "".join(sorted(re.sub("[()]", "", layout))) in ("CMNTV", "CNTV")):
+            raise UsageError(
+                f"--layout '{layout}' must be pyg, or N (clips) and then T (frames), V (joints), C (coordinates) and "
+                "perhaps M (persons), once each. Brackets merge axes: NCTVM, NT(VC), (NM)CTV."
+            )
+
+    def order(self, problem: Problem) -> list[int]:
+        """For each of the dataset's classes, the model's output."""
+        if self.classes is None:
+            return list(range(len(problem.classes)))
+        if sorted(self.classes) != sorted(problem.classes):
+            raise UsageError(
+                f"--classes must name each of these once, in the model's order: {','.join(problem.classes)}."
+            )
+        return [list(self.classes).index(name) for name in problem.classes]

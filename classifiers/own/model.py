@@ -1,0 +1,66 @@
+"""A user's model behind its adapters."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skelbbc.classifiers.own.black_boxes import BlackBox
+from skelbbc.classifiers.own.inputs import Coordinates, arranged, call_on_graphs, edges
+from skelbbc.classifiers.own.interface import Interface, Problem
+from skelbbc.classifiers.own.outputs import LastSquashing, as_logits, first_tensor
+from skelbbc.core import plugins
+from skelbbc.core.errors import DataError
+from skelbbc.core.models import freeze
+
+
+class OwnModel(nn.Module):
+    """Maps a store's clips to logits in the store's order of classes."""
+
+    order: Tensor
+    edges: Tensor
+
+    def __init__(self, model: nn.Module, name: str, problem: Problem, interface: Interface, unsquash: bool) -> None:
+        """With `unsquash`, the logits are what goes into the model's last softmax or sigmoid."""
+        super().__init__()
+        self.model, self.name, self.interface, self.unsquash = model, name, interface, unsquash
+        self.layout, self.persons = interface.layout or "NMTVC", problem.shape[0]
+        self.coordinates = Coordinates(problem, interface)
+        self.takes_own_input = False  # the caller has done what `feed` does
+        self.register_buffer("order", torch.tensor(interface.order(problem)))
+        self.register_buffer("edges", edges(problem, interface) if self.layout == "pyg" else torch.zeros(0))
+
+    @property
+    def has_gradients(self) -> bool:
+        return not isinstance(self.model, BlackBox)
+
+    def feed(self, clips: Tensor) -> Any:
+        """The tensor that the model takes. For a graph network it is still NMTVC."""
+        clips = self.coordinates(clips)
+        return clips if self.layout == "pyg" else arranged(clips, self.layout)
+
+    def raw(self, inputs: Tensor) -> Tensor:
+        """What the model returns for a result of `feed`."""
+        advice = "Check --layout, --frames and --scores."
+        with plugins.explained(f"{self.name}: fails on an input {self.layout} of shape {tuple(inputs.shape)}", advice):
+            output = call_on_graphs(self.model, inputs, self.edges) if self.layout == "pyg" else self.model(inputs)
+        return first_tensor(output)
+
+    def forward(self, clips: Tensor) -> Tensor:
+        inputs, kind = clips if self.takes_own_input else self.feed(clips), self.interface.output or "logits"
+        if self.unsquash:
+            with LastSquashing() as last:
+                self.raw(inputs)
+            if last.before is None:
+                raise DataError(f"{self.name}: it no longer ends in a softmax or a sigmoid.")
+            values, kind = last.before, "logits"
+        else:
+            values = self.raw(inputs)
+        logits = as_logits(values.reshape(inputs.shape[0], -1).float(), kind, len(self.order))
+        if self.layout.startswith("(NM)"):
+            logits = logits.unflatten(0, (-1, self.persons)).mean(1)
+        return logits.index_select(1, self.order)
+
+    def folded(self) -> nn.Module:
+        return copy.deepcopy(self, {id(self.model): freeze(self.model)})

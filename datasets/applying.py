@@ -1,0 +1,149 @@
+"""Preparing a new recording as a store's clips were prepared, without the store."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from skelbbc.core.errors import DataError
+from skelbbc.core.examples import Batch
+from skelbbc.datasets import conventions, limits
+from skelbbc.datasets.entries import CLIPS, Entry
+from skelbbc.datasets.formats import kinect
+from skelbbc.datasets.formats.arrays import Hints
+from skelbbc.datasets.named import hdm05, sbu
+from skelbbc.datasets.options import DataOptions
+from skelbbc.datasets.pipelines import PIPELINES, pipeline_for, unmoved
+from skelbbc.datasets.reader import Reader, rigs_for
+from skelbbc.datasets.shaping import Poses, Shaper, complete
+from skelbbc.datasets.store import Clip, Store, padded
+from skelbbc.motion import NTU, MotionDomain
+
+LONG = 1.5  # times the longest training clip
+
+
+@dataclass(frozen=True)
+class Window:
+    start: int
+    end: int  # not included
+    clip: Clip | None  # None if nobody can be made out in it
+
+
+def preparation_of(store: Store) -> dict[str, Any]:
+    """What `Preparation` needs beside the domain and the shape, as JSON data."""
+    about, seconds = store.description, store.lengths / store.description.fps
+    return {
+        "rules": about.rules,
+        "options": dict(about.options),
+        "source": dict(about.source),
+        "has_scores": store.has_scores,
+        "fps": about.fps,
+        "seconds": {"median": float(np.median(seconds)), "max": float(seconds.max())},
+    }
+
+
+class Preparation:
+    """`changes` are the options in which the new files differ from the store's."""
+
+    def __init__(self, record: Mapping[str, Any], domain: MotionDomain, shape: list[int], changes: DataOptions) -> None:
+        changes.only("new recordings", "units", "up", "fps", "image_size", "order", "window", "stride")
+        self.record, self.domain, self.shape, self.changes = record, domain, shape, changes
+        stored: dict[str, Any] = dict(record["options"]) | {"fps": None, "persons": shape[0], "skeleton": None}
+        if changes.window is not None:
+            stored["stride"] = None
+        self.options, self.rules = DataOptions(**stored | changes.given), record["rules"]
+        self.published = self.rules == "smart" or (self.rules == "hdm05" and self.options.split == "published")
+        self.shaper = Shaper(domain.skeleton, shape[1], domain.units)
+        self.is_ntu = self.rules in ("ntu", *PIPELINES) and domain.skeleton == NTU and shape[3] == 3
+        if self.is_ntu:
+            self.shaper = pipeline_for(self.options).shape
+        elif self.published and self.rules == "hdm05":
+            self.shaper = replace(self.shaper, place=unmoved)
+
+    def windows(self, path: Path) -> tuple[float, Iterator[Window]]:
+        """The frames a second, and the clips: one, unless the recording is long."""
+        if path.is_dir() or (entry := Entry.of(path.absolute())).suffix not in CLIPS:
+            raise DataError(
+                f"{path}: give files of one recording each, such as {' '.join(sorted({*CLIPS} - {'.c3d'}))}."
+            )
+        poses, fps = self._read(entry, whole=False)
+        if self.published:
+            step = max(1, round(fps / hdm05.WINDOW_FPS))
+            cuts = [
+                (n * step, min(len(poses), (n + hdm05.WINDOW) * step), part) for n, part in hdm05.windows(poses, step)
+            ]
+        else:
+            if (window := self._window(len(poses), fps))[0] < len(poses) and entry.suffix == ".skeleton":
+                poses, _ = self._read(entry, whole=True)
+            last = max(0, len(poses) - window[0])
+            limits.check(entry, last // window[1], limits.WINDOWS, "windows at this --stride")
+            starts = dict.fromkeys([*range(0, last, window[1]), last])  # the last one ends with the recording
+            cuts = [(n, min(len(poses), n + window[0]), poses[n : n + window[0]]) for n in starts]
+        return fps, self._clips(entry, cuts)
+
+    def _window(self, frames: int, fps: float) -> tuple[int, int]:
+        seconds = self.record["seconds"]
+        if (window := self.options.window_frames(fps)) is not None:
+            return window
+        length = frames if frames <= LONG * seconds["max"] * fps else max(1, round(seconds["median"] * fps))
+        return length, max(1, length // 2)
+
+    def _clips(self, entry: Entry, cuts: list[tuple[int, int, Poses]]) -> Iterator[Window]:
+        errors = []
+        for start, end, poses in cuts:
+            try:
+                clip = self.shaper(entry, self._as_preprocessed(poses), id="", label=0, subject="", split="test")
+            except DataError as error:
+                errors.append(error)
+                clip = None
+            if len(errors) == len(cuts):
+                raise errors[0]
+            yield Window(start, end, clip)
+
+    def _as_preprocessed(self, poses: Poses) -> Poses:
+        """MS-G3D's files had every frame centred before they were placed our way."""
+        if self.rules != "msg3d" or not self.is_ntu or self.options.pipeline == "msg3d" or not poses.present[0].any():
+            return poses
+        return replace(poses, joints=PIPELINES["msg3d"].shape.placed(poses)[0])
+
+    def _read(self, entry: Entry, whole: bool) -> tuple[Poses, float]:
+        """With `whole`, frames that have nobody are kept, so that a timeline counts them."""
+        skeleton, options = self.domain.skeleton, self.options
+        read = Reader(rigs_for(entry), Hints(len(skeleton.joints), options.order, flat=self.domain.units == "px"))
+        if self.is_ntu and entry.suffix == ".skeleton" and not whole:
+            own_rule = self.rules == "ntu" or options.pipeline not in (None, "default")
+            pipeline = pipeline_for(options) if own_rule else PIPELINES[self.rules.replace("pyskl", "sgn")]
+            joints = pipeline.choose(entry, kinect.read_bodies(entry, entry.read()))
+            return complete(entry, joints, NTU), options.fps or kinect.FPS
+        if self.rules in ("hdm05", "smart") and entry.suffix in (".amc", ".bvh"):
+            return hdm05.poses_of(entry, recording := read(entry)), options.fps or recording.fps or 120
+        if self.rules == "sbu" and entry.suffix == ".txt":
+            return sbu.poses_of(entry), options.fps or sbu.FPS
+        ((_, recording),) = conventions.sample([entry], read)
+        if self.rules == "utd-mhad" and entry.suffix == ".mat":
+            options = replace(options, up=options.up or "y")
+        convention = conventions.infer([(entry, recording)], options, skeleton)
+        if (convention.axes, convention.units) != (self.shape[3], self.domain.units):
+            raise DataError(
+                f"{entry}: has {convention.axes} axes in {convention.units}, but this run was trained on "
+                f"{self.shape[3]} in {self.domain.units}."
+            )
+        convention = replace(convention, scored=self.record["has_scores"])
+        return convention.poses(entry, recording), options.fps or recording.fps or self.record["fps"]
+
+    def batch(self, clips: list[Clip]) -> Batch:
+        """As a store would give them. The labels mean nothing."""
+        size, identity = (self.shape[0], self.shape[1]), np.eye(self.shape[3])
+        extras = {
+            "origins": np.array([clip.origin for clip in clips]),
+            "rotations": np.array([identity if clip.rotation is None else clip.rotation for clip in clips]),
+        }
+        if self.record["has_scores"]:
+            extras["scores"] = padded([clip.scores for clip in clips if clip.scores is not None], size)
+        inputs = torch.from_numpy(padded([clip.joints[: size[0]] for clip in clips], size))
+        return Batch(
+            inputs, torch.zeros(len(clips)).long(), {k: torch.from_numpy(v).float() for k, v in extras.items()}
+        )

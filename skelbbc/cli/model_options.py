@@ -1,0 +1,62 @@
+"""The flags that describe a user's own model."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from skelbbc.cli import options
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_FLAGS = [
+    click.option(
+        "--layout", metavar="LETTERS|pyg", help="Its input's axes, such as NCTVM or 'NT(VC)'.  [default: NMTVC]"
+    ),
+    click.option(
+        "--coordinates",
+        default="store",
+        metavar="store|source",
+        help="It takes prepared clips, or your files' own numbers.  [default: store]",
+    ),
+    click.option(
+        "--scores/--no-scores", default=None, help="Keypoint scores are its last channel.  [default: what works]"
+    ),
+    click.option("--output", metavar="logits|probabilities|labels", help="What it returns.  [default: as it seems]"),
+    click.option("--classes", metavar="A,B", help="The classes in the order of its outputs.  [default: the data's]"),
+    click.option(
+        "--arg",
+        "arguments",
+        multiple=True,
+        callback=options.pairs,
+        metavar="KEY=VALUE",
+        help="For its factory. Repeatable.",
+    ),
+    click.option("--pretrained", is_flag=True, help="Its code loads its weights; do not train it."),
+]
+
+
+def add(command: F) -> F:
+    for flag in reversed(_FLAGS):
+        flag(command)
+    return command
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
+
+
+def take(arguments: dict[str, Any]) -> Any:
+    """Remove these flags, but for --pretrained, from a command's arguments, and give them as an `Interface`."""
+    from skelbbc.classifiers import Interface
+
+    classes, given = arguments.pop("classes"), arguments.pop("arguments")
+    return Interface(
+        classes=classes and [name.strip() for name in classes.split(",")],
+        arguments={key: _value(text) for key, text in given.items()},
+        **{name: arguments.pop(name) for name in ("layout", "coordinates", "scores", "output")},
+    )

@@ -1,0 +1,43 @@
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import click
+
+from skelbbc.cli import data_options, options, output
+from skelbbc.cli.output import Document
+
+
+def _show(document: Document) -> None:
+    for found in document["predictions"]:
+        if not found["timeline"]:
+            click.echo("\n{file}: {label} ({confidence:.1%}), by {model}\n".format(**found))
+            output.table(("Class", "Confidence"), [(t["label"], output.percent(t["confidence"])) for t in found["top"]])
+            continue
+        click.echo(f"\n{found['file']}: {len(found['timeline'])} windows, by {found['model']}\n")
+        rows = []
+        for label, group in groupby(found["timeline"], key=lambda window: window["label"]):
+            windows = list(group)
+            times = f"{windows[0]['start_s']:.2f} s", f"{windows[-1]['end_s']:.2f} s"
+            surest = None if label is None else max(window["confidence"] for window in windows)
+            rows.append((label or "(nobody)", *times, len(windows), output.percent(surest)))
+        output.table(("Class", "From", "To", "Windows", "Highest confidence"), rows)
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, type=options.PATH, metavar="FILE...")
+@options.run
+@click.option("--model", "models", multiple=True, metavar="NAME", help="Repeatable.  [default: the newest]")
+@data_options.for_new_files
+@options.own_code
+@options.device
+@options.batch_size
+@options.as_json
+def predict(files: tuple[Path, ...], as_json: bool, **job: Any) -> None:
+    """Classify raw recordings, prepared as the run's clips were. A long one gets a timeline."""
+    from skelbbc import runs
+
+    described = data_options.take(job)
+    with options.opened(job):
+        document = runs.predict(files, data_options=described, **options.with_flags({}, **job))
+    output.emit(document, as_json, _show)

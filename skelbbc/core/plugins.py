@@ -1,0 +1,67 @@
+"""A user's own code, named as `file.py:Name` or `package.module:Name`. Only what a user has named gets here."""
+
+import importlib
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from skelbbc.core.errors import DataError, SkelbbcError, UsageError, reason, suggestion
+from skelbbc.core.files import digest
+
+_NOT_THEIRS = {"skelbbc", "torch", "torch_geometric", "numpy", "einops", "onnxruntime", *sys.stdlib_module_names}
+
+
+def resolved(name: str) -> str:
+    """With a file's absolute path, so that it holds in any folder."""
+    place, colon, attribute = name.rpartition(":")
+    if not colon or not place or not all(part.isidentifier() for part in attribute.split(".")):
+        raise UsageError(f"'{name}' must end with the name of a class or function, as in model.py:build.")
+    return f"{Path(place).expanduser().absolute()}:{attribute}" if place.endswith(".py") else name
+
+
+@contextmanager
+def explained(what: str, advice: str = "") -> Iterator[None]:
+    """Turn a failure of a user's code into one line, and keep its prints out of `--json`."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (SkelbbcError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        if isinstance(error, RuntimeError) and "out of memory" in str(error):
+            raise
+        where = ""
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THEIRS:
+                where = f" at {Path(frame.f_code.co_filename).name}:{line}"
+        raise DataError(f"{what}: {type(error).__name__}{where}: {reason(error)}. {advice}".strip()) from error
+
+
+def load_object(name: str) -> Any:
+    """A file's folder goes on the import path, as a script's does; for a module, the current folder."""
+    place, _, attribute = resolved(name).rpartition(":")
+    is_file = place.endswith(".py")
+    if is_file and not Path(place).is_file():
+        raise DataError(f"{place}: there is no such file.")
+    if (folder := str(Path(place).parent if is_file else Path.cwd())) not in sys.path:
+        sys.path.insert(0, folder)
+    with explained(f"{place}: cannot import this"):
+        module = _run_file(Path(place)) if is_file else importlib.import_module(place)
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise UsageError(f"{place}: has no '{attribute}'. {suggestion(attribute, defined) * bool(defined)}") from None
+
+
+def _run_file(path: Path) -> ModuleType:
+    """Under a name of its own, which cannot hide another module, and without a cache that could be stale."""
+    module = ModuleType(f"{path.stem}_{digest(str(path))}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module

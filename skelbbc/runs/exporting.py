@@ -1,0 +1,173 @@
+"""A run's model as a file that runs without skelbbc."""
+
+import io
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skelbbc.classifiers.own.black_boxes import onnx_function
+from skelbbc.classifiers.own.model import OwnModel
+from skelbbc.core.errors import SkelbbcError, UsageError, choose, needs, reason
+from skelbbc.core.examples import Batch
+from skelbbc.core.extras import beside
+from skelbbc.core.files import atomic
+from skelbbc.core.progress import log
+from skelbbc.runs.folder import Run
+from skelbbc.runs.models import load_model
+
+CHECKED = 16  # clips
+TOLERANCE = 1e-4  # of the largest logit, or of 1
+
+Reloaded = Callable[[Tensor], Any]
+
+
+class _Reordered(nn.Module):
+    order: Tensor
+
+    def __init__(self, model: nn.Module, order: Tensor) -> None:
+        super().__init__()
+        self.model = model
+        self.register_buffer("order", order)
+
+    def forward(self, clips: Tensor) -> Any:
+        return self.model(clips).index_select(1, self.order)
+
+
+def export(
+    out: str | Path | None = None,
+    format: str | None = None,
+    *,
+    run: Run | str | Path | None = None,
+    model: str | None = None,
+    data: str | Path | None = None,
+) -> dict[str, Any]:
+    """Write the named model, or the newest, for `torch.export.load` (`pt2`) or as `onnx`.
+
+    The file appears only if it gives the original's logits on test clips. Around a victim of your own it takes that
+    victim's input, and keeps its order of classes.
+    """
+    suffix = Path(out or "").suffix.lower().lstrip(".")
+    format = (format or (suffix if suffix in _WRITERS else "pt2")).lower()
+    format = "pt2" if format in ("torch", "torch.export") else format
+    write, run = choose("format", format, _WRITERS), Run.open(run)
+    for module in ("onnx", "onnxscript", "onnxruntime") if format == "onnx" else ():
+        needs(module, "onnx")
+    folder = run.models((model,) if model else ())[-1]
+    path = folder.path / f"{folder.name}.{format}" if out is None else Path(out).expanduser()
+    path = path / f"{folder.name}.{format}" if path.is_dir() else path
+    if path.suffix.lower() != f".{format}":
+        raise UsageError(f"{path}: --out must be a folder, or end in .{format}.")
+    original, examples = load_model(run, folder.name), run.data(data).split("test").limit(CHECKED)
+    batch = examples.batch([row % len(examples) for row in range(max(3, len(examples)))])
+    with torch.no_grad(), beside(batch.extras):
+        expected = original(batch.inputs)
+        standalone, order, feed, about = _standalone(original, run)
+    classes = [run.record["data"]["classes"][label] for label in order.tolist()]
+    about |= {"shape": [None, *feed(batch).shape[1:]], "classes": classes, "output": "logits"}
+
+    log.info("Exporting %s", folder.name)
+    with atomic(path) as partial:
+        try:
+            with _quiet():
+                program, any_size = _traced(standalone, feed(batch[:3]), feed(batch[:1]))
+                about["shape"][0] = None if any_size else len(feed(batch[:1]))
+                reloaded = write(program, partial, json.dumps(about))
+                found = [torch.cat([reloaded(feed(batch[n : n + 1])) for n in range(len(expected))])]
+                found += [reloaded(feed(batch))] if any_size else []
+        except Exception as error:  # tracing a model can fail in any way
+            while isinstance(error.__cause__, Exception):
+                error = error.__cause__
+            raise SkelbbcError(
+                f"{folder.path}: cannot export this model as {format} ({reason(error)}). "
+                "Its code must not branch on its input's values."
+            ) from None
+        if not any_size:
+            log.warning(
+                "The export takes one clip at a time, as the model's code fixes the batch size, as len(x) does."
+            )
+        difference = max(float((logits - expected[:, order]).abs().max()) for logits in found)
+        if not difference <= TOLERANCE * max(1, float(expected.abs().max())):
+            raise SkelbbcError(f"{folder.path}: the export's logits differ by {difference:.2g}, so it was not kept.")
+    checked = {"checked": len(examples), "difference": difference}
+    return {"run": str(run.path), "model": folder.name, "file": str(path), "format": format, **about, **checked}
+
+
+def _standalone(model: nn.Module, run: Run) -> tuple[nn.Module, Tensor, Callable[[Batch], Tensor], dict[str, Any]]:
+    """Changes `model`. Also gives the order of its classes, its input for a batch, and a description of that."""
+    data, own = run.record["data"], next((part for part in model.modules() if isinstance(part, OwnModel)), None)
+    for part in model.requires_grad_(False).modules():
+        part.training = False
+    about = {
+        "layout": "NMTVC",
+        "coordinates": "store",
+        "steps": data["steps"],
+        "joints": list(run.problem.domain.skeleton.joints),
+    }
+    if own is None:
+        return model, torch.arange(len(data["classes"])), lambda batch: batch.inputs, about
+    if not own.has_gradients:
+        raise UsageError(f"{own.name}: this victim is not an nn.Module, so there is nothing to export.")
+
+    def feed(batch: Batch) -> Any:
+        with beside(batch.extras):
+            return own.feed(batch.inputs)
+
+    own.takes_own_input = True
+    about["joints"] = [about["joints"][joint] for joint in own.coordinates.order.tolist()]
+    about |= {
+        "layout": own.layout.replace("pyg", "NMTVC"),
+        "coordinates": own.interface.coordinates,
+        "scores": own.interface.scores,
+    }
+    if own.coordinates.restores:
+        del about["steps"]
+    return _Reordered(model, own.order.argsort()).eval(), own.order.argsort(), feed, about
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters print pages of their own affairs."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _traced(model: nn.Module, several: Tensor, one: Tensor) -> tuple[Any, bool]:
+    """The program, and whether it takes any batch size."""
+    try:
+        return torch.export.export(
+            model, (several,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=False
+        ), True
+    except Exception:
+        return torch.export.export(model, (one,), strict=False), False
+
+
+def _write_pt2(program: Any, path: Path, about: str) -> Reloaded:
+    program.example_inputs = None  # they are a person's recorded motion
+    torch.export.save(program, saved := io.BytesIO(), extra_files={"skelbbc.json": about})
+    path.write_bytes(saved.getvalue())
+    return torch.export.load(io.BytesIO(saved.getvalue())).module()  # loading can run code, so only these bytes
+
+
+def _write_onnx(program: Any, path: Path, about: str) -> Reloaded:
+    converted: Any = torch.onnx.export(
+        program, dynamo=True, verbose=False, input_names=["clips"], output_names=["logits"]
+    )
+    converted.model.metadata_props["skelbbc"] = about
+    path.write_bytes(converted.model_proto.SerializeToString())
+    run = onnx_function(path)
+    return lambda inputs: torch.from_numpy(run(inputs.numpy()))
+
+
+_WRITERS = {"pt2": _write_pt2, "onnx": _write_onnx}

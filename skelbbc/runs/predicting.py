@@ -1,0 +1,72 @@
+"""Classifying raw recordings with a run's models."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skelbbc.core.errors import DataError
+from skelbbc.core.extras import beside
+from skelbbc.core.models import device_of, full_precision
+from skelbbc.datasets import DataOptions
+from skelbbc.datasets.applying import Preparation
+from skelbbc.runs.folder import Run
+from skelbbc.runs.models import load_model
+
+TOP = 5
+
+
+def predict(
+    files: str | Path | Sequence[str | Path],
+    *,
+    run: Run | str | Path | None = None,
+    models: tuple[str, ...] = (),
+    data_options: DataOptions | None = None,
+    batch_size: int = 32,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Prepare each file as the run's clips were, and classify it with the named models, or with the newest.
+
+    A long recording gets a `timeline` of windows, and its own label comes from their mean probabilities.
+    """
+    run, changes = Run.open(run), data_options or DataOptions()
+    data, folders = run.record["data"], run.models(models)
+    changes = replace(changes, fps=changes.fps or data["options"].get("fps"))
+    preparation = Preparation(data["preparation"], run.problem.domain, data["shape"], changes)
+    loaded = {folder.name: load_model(run, folder.name, device) for folder in (folders if models else folders[-1:])}
+    predictions = [
+        {"file": str(file), "model": name}
+        | _classify(Path(file).expanduser(), preparation, model, data["classes"], batch_size)
+        for file in ([files] if isinstance(files, str | Path) else files)
+        for name, model in loaded.items()
+    ]
+    return {"run": str(run.path), "predictions": predictions}
+
+
+@torch.no_grad()
+def _classify(path: Path, preparation: Preparation, model: nn.Module, classes: list[str], size: int) -> dict[str, Any]:
+    (fps, windows), timeline, seen = preparation.windows(path), [], list[Tensor]()
+    while block := list(islice(windows, size)):
+        found: list[Tensor] = []
+        if clips := [window.clip for window in block if window.clip is not None]:
+            batch = preparation.batch(clips).to(device_of(model))
+            with beside(batch.extras), full_precision(batch.inputs.device):
+                found = list(model(batch.inputs).double().softmax(1).cpu())
+        seen += found
+        for window in block:
+            times = {"start": window.start, "end": window.end, "start_s": window.start / fps, "end_s": window.end / fps}
+            verdict = {"label": None, "confidence": None} if window.clip is None else _verdict(found.pop(0), classes)
+            timeline.append(times | verdict)
+    if not (mean := torch.stack(seen).mean(0)).isfinite().all():
+        raise DataError(f"{path}: the model gives NaN or infinity for this recording.")
+    top = [_verdict(mean, classes, int(label)) for label in mean.topk(min(TOP, len(classes))).indices]
+    return top[0] | {"top": top, "timeline": timeline if len(timeline) > 1 else None}
+
+
+def _verdict(probabilities: Tensor, classes: list[str], label: int | None = None) -> dict[str, Any]:
+    label = int(probabilities.argmax()) if label is None else label
+    return {"label": classes[label], "confidence": float(probabilities[label])}

@@ -1,0 +1,155 @@
+"""A run's victim: settling what it is, and building it from that record."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from skelbbc import classifiers
+from skelbbc.classifiers import Interface, Problem
+from skelbbc.classifiers.own import factory
+from skelbbc.classifiers.own.model import OwnModel
+from skelbbc.classifiers.registry import JOINTS
+from skelbbc.classifiers.streams import parse_streams
+from skelbbc.core.errors import DataError, UsageError, choose
+from skelbbc.core.extras import beside
+from skelbbc.core.models import device_of, freeze, full_precision
+from skelbbc.core.progress import log
+from skelbbc.core.weights import read_notes
+from skelbbc.datasets import Store
+from skelbbc.datasets.pipelines import PIPELINES
+from skelbbc.motion import NTU
+
+Settings = dict[str, Any]
+Built = tuple[nn.Module, nn.Module]  # the victim, and the part of it whose weights are kept
+
+
+def settle_backbone(
+    name: str, store: Store, weights: Sequence[Path], size: str, streams: Sequence[str], expects: str | None
+) -> tuple[Settings, Built | None]:
+    """With `weights`, an empty `size` is the one that fits. What their files note stands in for other flags."""
+    notes = read_notes(weights[0]) if len(weights) == 1 else {}
+    chosen = parse_streams(streams or notes.get("streams") or JOINTS)
+    if not weights:
+        if expects:
+            raise UsageError("--expects says what --weights were trained on, so it needs them.")
+        choose("size", size, dict.fromkeys(classifiers.SIZES))
+        return {"size": size, "streams": list(chosen), "expects": "store"}, None
+    problem = Problem.of(store)
+    model, size = _loaded(name, problem, weights, size or None, chosen)
+    fits_ntu = (
+        size == "full" and store.domain.skeleton == NTU and store.shape[3] == 3 and len(problem.classes) in (60, 120)
+    )
+    assumed = expects or notes.get("expects") or ("official" if fits_ntu else "store")
+    if choose("value of --expects", assumed, {"official": True, "store": False}):
+        _check_pipeline(weights[0], name, store)
+        log.info("Taking %s for an official %s checkpoint of the %s stream.", weights[0], name, ", ".join(chosen))
+    elif not expects and notes.get("steps", (steps := list(store.description.steps))) != steps:
+        log.warning(
+            "%s was trained on clips prepared in another way (%s) than those of %s (%s).",
+            *(weights[0], "; ".join(map(str, notes["steps"])), store.path.stem, "; ".join(steps)),
+        )
+    settings = {"size": size, "streams": list(chosen), "expects": assumed}
+    return settings, _adapted(model, name, settings, problem)
+
+
+def _check_pipeline(weights: Path, name: str, store: Store) -> None:
+    about, wanted = store.description, PIPELINES[name].shape
+    made_by = str(about.options.get("pipeline", "default")).lower().replace("-", "")
+    if made_by == name and about.steps[-1] == wanted.steps[-1]:
+        return
+    found = f"--pipeline {name} with --frames {store.shape[1]}" if made_by == name else f"the {made_by} pipeline"
+    dataset = "ntu120" if len(about.classes) > 60 else "ntu60"
+    raise DataError(
+        f"{weights}: an official {name} checkpoint expects clips from the {name} pipeline, but {store.path.stem} was "
+        f"made by {found}. Run `skelbbc data prepare {dataset} PATH --pipeline {name} --as {dataset}-{name}`; or, if "
+        "the weights were trained on clips like this store's, give --expects store."
+    )
+
+
+def settle_own(
+    name: str, store: Store, weights: Sequence[Path], interface: Interface, device: torch.device
+) -> tuple[Settings, Built]:
+    problem, module = Problem.of(store), _own_module(name, Problem.of(store), interface, weights)
+    batch = store.batch(np.linspace(0, len(store) - 1, 5).astype(int))
+    own = classifiers.wrap(module.to(device), problem, batch, interface, _short(name))
+    settings = {"interface": json.loads(json.dumps(asdict(own.interface))), "unsquash": own.unsquash}
+    return settings | {"factory": json.loads(json.dumps(asdict(interface)))}, (own, module)
+
+
+def build(name: str, settings: Mapping[str, Any], problem: Problem, weights: Sequence[Path]) -> Built:
+    """Without `weights`, as it is initialised."""
+    if factory.is_own(name):
+        module = _own_module(name, problem, Interface(**settings["factory"]), weights)
+        own = OwnModel(module, _short(name), problem, Interface(**settings["interface"]), settings["unsquash"])
+        return own.eval(), module
+    if weights:
+        return _adapted(
+            _loaded(name, problem, weights, settings["size"], settings["streams"])[0], name, settings, problem
+        )
+    shape = {
+        "axes": problem.shape[3],
+        "persons": problem.shape[0],
+        "size": settings["size"],
+        "streams": settings["streams"],
+    }
+    model = classifiers.create(name, problem.domain.skeleton, len(problem.classes), **shape)
+    return model, model
+
+
+def _short(name: str) -> str:
+    return Path(name).name
+
+
+def _own_module(name: str, problem: Problem, interface: Interface, weights: Sequence[Path]) -> nn.Module:
+    if len(weights) > 1:
+        raise UsageError("Your own model takes one --weights.")
+    module = factory.build(name, problem, interface)
+    if weights:
+        factory.load_into(module, weights[0], _short(name))
+    return module
+
+
+def _loaded(
+    name: str, problem: Problem, weights: Sequence[Path], size: str | None, streams: Sequence[str]
+) -> tuple[nn.Module, str]:
+    (persons, _, _, axes), skeleton = problem.shape, problem.domain.skeleton
+    return classifiers.load(
+        weights, name, skeleton, len(problem.classes), axes=axes, size=size, persons=persons, streams=streams
+    )
+
+
+def _adapted(model: nn.Module, name: str, settings: Mapping[str, Any], problem: Problem) -> Built:
+    official = settings["expects"] == "official"
+    return classifiers.with_official_inputs(model, name, len(problem.classes)) if official else model, model
+
+
+@torch.no_grad()
+def signature(model: nn.Module, problem: Problem) -> list[float] | None:
+    """The logits of two clips of seeded noise, or None if they vary. It shows when a user's code has changed."""
+    noise = torch.from_numpy(np.random.default_rng(0).random((2, *problem.shape), np.float32)).to(device_of(model))
+    axes, frozen = problem.shape[3], freeze(model, fold=False)
+    extras = {"origins": torch.zeros(2, axes), "rotations": torch.eye(axes).expand(2, -1, -1), "scores": noise[..., 0]}
+    with beside(extras), full_precision(noise.device):
+        first, second = (frozen(noise * problem.domain.body_height).flatten() for _ in range(2))
+    return first.tolist() if first.isfinite().all() and torch.allclose(first, second, atol=1e-5) else None
+
+
+def check_signature(name: str, model: nn.Module, problem: Problem, stored: list[float] | None) -> None:
+    if stored is None:
+        return
+    found = signature(model, problem)
+    if (
+        found is None
+        or len(found) != len(stored)
+        or not np.allclose(found, stored, 0, 1e-4 + 2e-3 * np.abs(stored).max())
+    ):
+        raise DataError(
+            f"{name}: this model no longer gives the outputs that it gave in this run. "
+            "Undo the change, or start a new run."
+        )
