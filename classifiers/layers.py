@@ -43,10 +43,21 @@ def check_slots(slots: int | None, clips: Tensor) -> None:
         raise DataError(f"This model was built for clips of {slots} persons, but these have {clips.shape[1]}.")
 
 
+class StridedMap(nn.Conv2d):
+    """Takes its frames first: oneDNN's gradient of a narrow, strided 1×1 convolution corrupts memory."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__(inputs, outputs, 1, (stride, 1))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return torch.conv2d(hidden[:, :, :: self.stride[0]], self.weight, self.bias)
+
+
 class TemporalConvolution(nn.Module):
     def __init__(self, inputs: int, outputs: int, taps: int, stride: int, dilation: int = 1) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(inputs, outputs, (taps, 1), (stride, 1), (dilation * (taps // 2), 0), (dilation, 1))
+        shape = (taps, 1), (stride, 1), (dilation * (taps // 2), 0), (dilation, 1)
+        self.conv = nn.Conv2d(inputs, outputs, *shape) if taps > 1 else StridedMap(inputs, outputs, stride)
         self.bn = nn.BatchNorm2d(outputs)
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -68,7 +79,7 @@ class TemporalUnit(nn.Module):
             [
                 *(narrowed(TemporalConvolution(width, width, taps, stride, n + 1)) for n in range(dilations)),
                 narrowed(nn.MaxPool2d((3, 1), (stride, 1), (1, 0)), nn.BatchNorm2d(width)),
-                nn.Sequential(nn.Conv2d(inputs, width, 1, (stride, 1)), nn.BatchNorm2d(width)),
+                nn.Sequential(StridedMap(inputs, width, stride), nn.BatchNorm2d(width)),
             ]
         )
 

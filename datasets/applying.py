@@ -10,6 +10,7 @@ import torch
 
 from skelbbc.core.errors import DataError
 from skelbbc.core.examples import Batch
+from skelbbc.core.progress import log
 from skelbbc.datasets import conventions, limits
 from skelbbc.datasets.entries import CLIPS, Entry
 from skelbbc.datasets.formats import kinect
@@ -17,7 +18,7 @@ from skelbbc.datasets.formats.arrays import Hints
 from skelbbc.datasets.named import hdm05, sbu
 from skelbbc.datasets.options import DataOptions
 from skelbbc.datasets.pipelines import PIPELINES, pipeline_for, unmoved
-from skelbbc.datasets.reader import Reader, rigs_for
+from skelbbc.datasets.reader import Reader, needed_beside
 from skelbbc.datasets.shaping import Poses, Shaper, complete
 from skelbbc.datasets.store import Clip, Store, padded
 from skelbbc.motion import NTU, MotionDomain
@@ -48,10 +49,20 @@ def preparation_of(store: Store) -> dict[str, Any]:
 class Preparation:
     """`changes` are the options in which the new files differ from the store's."""
 
-    def __init__(self, record: Mapping[str, Any], domain: MotionDomain, shape: list[int], changes: DataOptions) -> None:
+    def __init__(
+        self,
+        record: Mapping[str, Any],
+        domain: MotionDomain,
+        shape: list[int],
+        changes: DataOptions,
+        needs_scores: bool = False,
+    ) -> None:
         changes.only("new recordings", "units", "up", "fps", "image_size", "order", "window", "stride")
         self.record, self.domain, self.shape, self.changes = record, domain, shape, changes
         stored: dict[str, Any] = dict(record["options"]) | {"fps": None, "persons": shape[0], "skeleton": None}
+        self.needs_scores = needs_scores
+        if changes.units is not None:
+            stored["image_size"] = None
         if changes.window is not None:
             stored["stride"] = None
         self.options, self.rules = DataOptions(**stored | changes.given), record["rules"]
@@ -78,6 +89,10 @@ class Preparation:
         else:
             if (window := self._window(len(poses), fps))[0] < len(poses) and entry.suffix == ".skeleton":
                 poses, _ = self._read(entry, whole=True)
+            if self.rules == "own" and window[0] == len(poses) and self.options.window is None:
+                poses = poses.unpadded()
+            if len(poses) < window[0] and self.options.window is not None:
+                log.warning("%s: its %d frames are stretched, as a window has %d.", path, len(poses), window[0])
             last = max(0, len(poses) - window[0])
             limits.check(entry, last // window[1], limits.WINDOWS, "windows at this --stride")
             starts = dict.fromkeys([*range(0, last, window[1]), last])  # the last one ends with the recording
@@ -86,8 +101,9 @@ class Preparation:
 
     def _window(self, frames: int, fps: float) -> tuple[int, int]:
         seconds = self.record["seconds"]
-        if (window := self.options.window_frames(fps)) is not None:
-            return window
+        counted_at = self.record["fps"] if self.changes.window is None else fps  # a window lasts as long as in training
+        if (window := self.options.window_frames(counted_at)) is not None:
+            return max(1, round(window[0] * fps / counted_at)), max(1, round(window[1] * fps / counted_at))
         length = frames if frames <= LONG * seconds["max"] * fps else max(1, round(seconds["median"] * fps))
         return length, max(1, length // 2)
 
@@ -112,7 +128,7 @@ class Preparation:
     def _read(self, entry: Entry, whole: bool) -> tuple[Poses, float]:
         """With `whole`, frames that have nobody are kept, so that a timeline counts them."""
         skeleton, options = self.domain.skeleton, self.options
-        read = Reader(rigs_for(entry), Hints(len(skeleton.joints), options.order, flat=self.domain.units == "px"))
+        read = Reader(needed_beside(entry), Hints(len(skeleton.joints), options.order, flat=self.domain.units == "px"))
         if self.is_ntu and entry.suffix == ".skeleton" and not whole:
             own_rule = self.rules == "ntu" or options.pipeline not in (None, "default")
             pipeline = pipeline_for(options) if own_rule else PIPELINES[self.rules.replace("pyskl", "sgn")]
@@ -131,6 +147,8 @@ class Preparation:
                 f"{entry}: has {convention.axes} axes in {convention.units}, but this run was trained on "
                 f"{self.shape[3]} in {self.domain.units}."
             )
+        if self.needs_scores and not convention.scored:
+            raise DataError(f"{entry}: has no keypoint scores, but the model takes them.")
         convention = replace(convention, scored=self.record["has_scores"])
         return convention.poses(entry, recording), options.fps or recording.fps or self.record["fps"]
 

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from skelbbc.core.errors import DataError, SkelbbcError, reason
 from skelbbc.core.files import atomic, locked
 from skelbbc.core.progress import log, track
+from skelbbc.datasets.formats.text import plain_name
 from skelbbc.datasets.splits import Index, Texts, with_validation
 from skelbbc.datasets.store import Clip, Description, Store, write_store
 
@@ -43,12 +44,12 @@ class Plan(Generic[J]):
 
 def skip(source: object, error: DataError) -> dict[str, Any]:
     """An entry of `Description.skipped`."""
-    return {"source": str(source), "reason": str(error).removeprefix(f"{source}: "), "damaged": True}
+    return left_out(source, str(error).removeprefix(f"{source}: ")) | {"damaged": True}
 
 
 def left_out(source: object, why: str) -> dict[str, Any]:
     """An entry for a clip that is not damaged, so that `strict` lets it pass."""
-    return {"source": str(source), "reason": why, "damaged": False}
+    return {"source": plain_name(str(source)), "reason": plain_name(why), "damaged": False}
 
 
 def refuse_damage(skipped: Iterable[dict[str, Any]]) -> None:

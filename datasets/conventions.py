@@ -75,8 +75,11 @@ class Convention:
         scores = _scores(recording, self.axes) if self.scored else None
         if self.scored:
             scores = np.ones(recording.joints.shape[:3]) if scores is None else scores
+        joints = recording.joints[:, :, columns, : self.axes]
+        if self.units == "px":
+            joints[(joints == -1).all(-1)] = np.nan  # as pose estimators mark a joint that they did not find
         with np.errstate(all="ignore"):
-            joints = (recording.joints[:, :, columns, : self.axes] * self.scale(recording)) @ self._turn.T
+            joints = (joints * self.scale(recording)) @ self._turn.T
         scores = None if scores is None else scores[:, :, columns]
         if len(joints) > (most := self.options.persons or 2):
             seen = np.nan_to_num(joints).any(-1) * (1 if scores is None else np.nan_to_num(scores))

@@ -22,7 +22,7 @@ PICKLES = (".pkl", ".pickle")
 _SUFFIXES = {*CLIPS, *PICKLES, ".asf", ".npz", ".h5", ".hdf5", ".zip"}
 _LITTER = re.compile(r"(^|/)(\.|~\$|__MACOSX(/|$)|(readme|licen[cs]e)[^/]*$)", re.IGNORECASE)
 # What zipfile raises for an archive that is damaged, encrypted or packed in a way that it does not know.
-UNREADABLE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, RuntimeError)
+UNREADABLE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, RuntimeError, KeyError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +58,8 @@ class Entry:
     def open(self) -> Iterator[IO[bytes]]:
         try:
             archive = _archive(self.root, os.getpid(), self.root.stat().st_mtime_ns) if self.zipped else None
-            with archive.open(self.name) if archive else (self.root / self.name).open("rb") as file:
+            member = self.name if not archive or self.name in archive.NameToInfo else self.name.replace("/", "\\")
+            with archive.open(member) if archive else (self.root / self.name).open("rb") as file:
                 yield file
         except UNREADABLE as error:
             raise DataError(f"{self}: cannot read this file ({reason(error)}).") from None
@@ -83,7 +84,8 @@ def members(path: Path) -> list[Entry]:
         raise DataError(f"{path}: cannot read this archive, which may be cut short ({reason(error)}).") from None
     limits.check(path, len(found), limits.FILES, "files")
     limits.check(path, sum(info.file_size for info in found), limits.ARCHIVE_BYTES, "bytes unpacked")
-    return [Entry(path, info.filename, info.file_size, info.CRC, True) for info in found if _wanted(info.filename)]
+    entries = (Entry(path, info.filename.replace("\\", "/"), info.file_size, info.CRC, True) for info in found)
+    return [entry for entry in entries if _wanted(entry.name)]
 
 
 def _wanted(name: str) -> bool:

@@ -9,34 +9,10 @@ from pathlib import Path
 
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.datasets.entries import CLIPS, TABLES, Entry
-from skelbbc.datasets.formats.delimited import read_rows, trimmed, unescaped
-from skelbbc.datasets.formats.text import decode, fault, numbers, quoted, words_of
+from skelbbc.datasets.formats.manifests import SPLITS, Span, is_manifest, read_manifest
+from skelbbc.datasets.formats.text import fault, plain_name, quoted
 from skelbbc.datasets.options import DataOptions
-
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
-_COLUMNS = {
-    "file": re.compile("(file|clip|recording|video)(name|path)?|path"),
-    "label": re.compile("(label|class|action|activity|category)(name)?"),
-    "subject": re.compile("(subject|actor|person|participant|patient)(id)?"),
-    "split": re.compile("split|set|subset"),
-    "start": re.compile("(start|begin)(frame)?"),
-    "end": re.compile("(end|stop)(frame)?"),
-    "start_s": re.compile("(start|begin)(time|(time)?(s|sec|seconds))"),
-    "end_s": re.compile("(end|stop)(time|(time)?(s|sec|seconds))"),
-}
-
-
-@dataclass(frozen=True)
-class Span:
-    """A labelled part of a recording. Without a start or an end, it runs from the first frame or to the last."""
-
-    label: str
-    subject: str = ""
-    split: str = ""
-    start: float | None = None
-    end: float | None = None  # not included
-    seconds: bool = False
+from skelbbc.datasets.reader import video_of
 
 
 @dataclass
@@ -45,34 +21,64 @@ class Labels:
     unlabelled: list[Entry] = field(default_factory=list)
     missing: list[tuple[Entry, DataError]] = field(default_factory=list)  # in the manifest, but not among the files
     why: str = ""  # the unlabelled ones are left out
+    notes: list[str] = field(default_factory=list)
+
+
+def _is_list(entry: Entry) -> bool:
+    return entry.stem.lower() in ("manifest", "labels", "classes") and entry.suffix in TABLES
 
 
 def find_manifest(entries: Sequence[Entry], options: DataOptions) -> Entry | None:
     if options.manifest:
         return Entry.of(Path(options.manifest))
-    found = [entry for entry in entries if entry.stem.lower() in ("manifest", "labels") and entry.suffix in TABLES]
+    found = [entry for entry in entries if _is_list(entry) and entry.stem.lower() != "classes"]
+    found = [e for e in found if e.stem.lower() == "manifest" or e.suffix == ".csv" or is_manifest(e, e.read())]
     return min(found, key=lambda entry: (entry.name.count("/"), entry.stem.lower() != "manifest"), default=None)
 
 
 def find_labels(where: object, entries: Sequence[Entry], options: DataOptions) -> Labels:
     manifest = find_manifest(entries, options) if options.manifest or not options.pattern else None
     others = {*map(str, options.files), str(manifest)}
-    clips = [e for e in entries if e.suffix in CLIPS and str(e) not in others and e.stem.lower() != "manifest"]
+    clips = [e for e in entries if e.suffix in CLIPS and str(e) not in others and not _is_list(e)]
     clips = [entry for entry in clips if entry.suffix != ".c3d"] or clips
     if not clips:
         raise DataError(f"{where}: found no clips. These files are read: {' '.join(sorted({*CLIPS} - {'.c3d'}))}.")
-    if manifest:
-        return _from_manifest(manifest, clips, options)
+    labels = _from_manifest(manifest, clips, options) if manifest else _from_names(where, clips, options)
+    for role in ("label", "subject"):
+        spelt: dict[str, str] = {}
+        for name in dict.fromkeys(getattr(span, role) for spans in labels.spans.values() for span in spans):
+            if (other := spelt.setdefault(name.casefold(), name)) != name:
+                raise DataError(f"{manifest or where}: the {role}s '{other}' and '{name}' differ only in case.")
+    return labels
+
+
+def _from_names(where: object, clips: Sequence[Entry], options: DataOptions) -> Labels:
     labels = Labels(why="it does not match --pattern" if options.pattern else "it is in no class's folder")
     pattern = _compile(options.pattern) if options.pattern else None
+    inner = defaultdict(set)
     for entry, folders in zip(clips, _folders(clips), strict=True):
         split = SPLITS[folders.pop(0).lower()] if folders and folders[0].lower() in SPLITS else ""
         fields = _fields(pattern, entry) if pattern else {}
         if fields is not None and (label := fields.get("label") or next(iter(folders), "")):
             split = SPLITS.get((fields.get("split") or split).lower(), "")
             labels.spans[entry] = [Span(label, fields.get("subject") or "", split)]
+            if len(folders) > 1 and not pattern:
+                inner[folders[1]].add(label)
+            more = "label" in fields and re.search(
+                f"{re.escape(label)}([_ -][^\\W\\d_]{{2,}})[_ .-]", plain_name(entry.name)
+            )
+            if more and re.search(r"\{label\}.\*", str(options.pattern)) and not labels.notes:
+                labels.notes.append(
+                    f"Took '{label}' for the label of {plain_name(entry.name)}. If '{label}{more[1]}' is meant, say what "
+                    "follows it in --pattern, such as # for a number."
+                )
         else:
             labels.unlabelled.append(entry)
+    if repeated := [name for name, above in inner.items() if len(above) > 1]:
+        labels.notes.append(
+            f"The outer folders are the classes. If the inner ones, such as '{repeated[0]}', are, give "
+            "--pattern '{subject}/{label}/*'; if those are subjects, '{label}/{subject}/*'."
+        )
     if not labels.spans and pattern:
         raise DataError(f"{where}: --pattern '{options.pattern}' gives no label for names such as {clips[0].name}.")
     return labels
@@ -80,7 +86,13 @@ def find_labels(where: object, entries: Sequence[Entry], options: DataOptions) -
 
 def _folders(clips: Sequence[Entry]) -> list[list[str]]:
     """Each clip's folders, without those that merely wrap the whole set."""
-    paths = [entry.name.split("/")[:-1] for entry in clips]
+    paths = [plain_name(entry.name).split("/")[:-1] for entry in clips]
+    if len({entry.root for entry in clips}) > 1:  # each folder or archive that was named may be a split or a class
+        roots = [plain_name(entry.root.stem if entry.zipped else entry.root.name) for entry in clips]
+        paths = [
+            [root, *path] if not path or (root.lower() in SPLITS and root != path[0]) else path
+            for root, path in zip(roots, paths, strict=True)
+        ]
     while len({tuple(path[:1]) for path in paths}) == 1 and any(len(path) > 1 for path in paths):
         paths = [path[1:] for path in paths]
     return paths
@@ -88,8 +100,13 @@ def _folders(clips: Sequence[Entry]) -> list[list[str]]:
 
 def _compile(pattern: str) -> re.Pattern[str]:
     def translate(match: re.Match[str]) -> str:
-        if match[1] in ("label", "subject", "split"):
+        if match[1] == "subject":  # one word; after a letter, as in s{subject}, a number
+            after_letter = pattern[: match.start()][-1:].isalpha()
+            return r"(?P<subject>\d[^/_]*?)" if after_letter else "(?P<subject>[^/_]+?)"
+        if match[1] in ("label", "split"):
             return f"(?P<{match[1]}>[^/]+?)"
+        if match[0] == "#":
+            return r"\d+"
         return "[^/]*?" if match[1] or match[0] in ("*", "{}") else re.escape(match[0])
 
     try:
@@ -103,7 +120,7 @@ def _compile(pattern: str) -> re.Pattern[str]:
 
 def _tails(entry: Entry) -> list[str]:
     """The ways to name a file: with fewer and fewer of its folders, each without and with its extension."""
-    parts = entry.name.split("/")
+    parts = plain_name(entry.name).split("/")
     names = ("/".join(parts[start:]) for start in range(len(parts)))
     return [form for name in names for form in (posixpath.splitext(name)[0], name)]
 
@@ -112,15 +129,28 @@ def _fields(pattern: re.Pattern[str], entry: Entry) -> dict[str, str] | None:
     return next((match.groupdict() for name in _tails(entry) if (match := pattern.fullmatch(name))), None)
 
 
+def _loose(name: str) -> str:
+    stem = re.sub(r"\.[a-z]\w{1,7}$", "", posixpath.basename(plain_name(name)).casefold())
+    return stem.lstrip("0") if stem.isdecimal() else stem
+
+
 def _from_manifest(manifest: Entry, clips: Sequence[Entry], options: DataOptions) -> Labels:
     known: dict[str, list[Entry]] = defaultdict(list)
+    loosely: dict[str, list[Entry]] = defaultdict(list)
     for entry in clips:
         for name in (*_tails(entry), str(entry), f"{entry.root.name}/{entry.name}"):
             known[name.casefold()].append(entry)
+        loosely[_loose(video_of(entry) or entry.name)].append(entry)
     labels, pattern = Labels(why=f"it is not in {manifest.name}"), options.pattern and _compile(options.pattern)
-    for line, name, span in _read_manifest(manifest):
+
+    def by_stem(path: str) -> list[Entry]:
+        """For a video's name, another machine's path, or a number that lost its zeros; never another folder's clip."""
+        foreign = "/" not in path or re.match("[A-Za-z]:|/", path)
+        return loosely.get(_loose(path), []) if foreign else []
+
+    for line, name, span in read_manifest(manifest, manifest.read()):
         path = posixpath.normpath(name.replace("\\", "/"))
-        found = list(dict.fromkeys(known.get(path.casefold(), ())))
+        found = list(dict.fromkeys(known.get(path.casefold()) or by_stem(path)))
         found = [entry for entry in found if path in _tails(entry)[:2]] or found
         if len(found) > 1:
             raise fault(manifest, line, f"{quoted(name)} could be {found[0].name} or {found[1].name}")
@@ -142,39 +172,3 @@ def _from_manifest(manifest: Entry, clips: Sequence[Entry], options: DataOptions
     labels.spans = {entry: labels.spans[entry] for entry in clips if entry in labels.spans}
     labels.unlabelled = [entry for entry in clips if entry not in labels.spans]
     return labels
-
-
-def _roles(cells: list[str]) -> dict[str, int]:
-    keys = list(enumerate("".join(words_of(cell)) for cell in cells))
-    return {role: column for column, key in reversed(keys) for role, form in _COLUMNS.items() if form.fullmatch(key)}
-
-
-def _read_manifest(manifest: Entry) -> list[tuple[int, str, Span]]:
-    rows = read_rows(manifest, decode(manifest, manifest.read()))
-    top = next((place for place, (_, cells) in enumerate(rows[:50]) if {"file", "label"} <= set(_roles(cells))), None)
-    if top is None:
-        raise DataError(
-            f"{manifest}: a manifest needs a header with the columns file and label. "
-            "It may also have subject, split, and start and end (frames) or start_s and end_s (seconds)."
-        )
-    roles, width, found = _roles(rows[top][1]), len(rows[top][1]), []
-    seconds = not {"start", "end"} & set(roles)
-    for line, cells in rows[top + 1 :]:
-        if (cells[0].startswith("#") and len(trimmed(cells)) == 1) or cells == rows[top][1]:
-            continue
-        if len(trimmed(cells)) > width:
-            raise fault(manifest, line, f"found {len(trimmed(cells))} fields, but the header has {width}")
-        row = defaultdict(str, {role: unescaped(cells[n]) for role, n in roles.items() if n < len(cells)})
-        if blank := next((role for role in ("file", "label") if not row[role]), None):
-            raise fault(manifest, line, f"the {blank} is blank")
-        if row["split"] and row["split"].lower() not in SPLITS:
-            raise fault(manifest, line, f"the split must be train, val or test, not {quoted(row['split'])}")
-        texts = [row[f"{role}_s" if seconds else role] for role in ("start", "end")]
-        start, end = (float(numbers(manifest, [(line, [text])])[0]) if text else None for text in texts)
-        if not seconds and any(bound and bound % 1 for bound in (start, end)):
-            raise fault(manifest, line, "start and end count frames. For seconds, name the columns start_s and end_s")
-        if (start or 0) < 0 or (end is not None and end <= (start or 0)):
-            raise fault(manifest, line, "the start must be 0 or more, and before the end")
-        split = SPLITS.get(row["split"].lower(), "")
-        found.append((line, row["file"], Span(row["label"], row["subject"], split, start, end, seconds)))
-    return found

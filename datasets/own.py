@@ -4,18 +4,22 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from skelbbc.core.errors import DataError, UsageError, suggestion
 from skelbbc.datasets import conventions, limits, skeletons
 from skelbbc.datasets.building import Plan, left_out, skip
-from skelbbc.datasets.entries import Entry
+from skelbbc.datasets.entries import CLIPS, TABLES, Entry
 from skelbbc.datasets.formats.arrays import Hints
+from skelbbc.datasets.formats.manifests import Span
 from skelbbc.datasets.formats.recording import Recording
-from skelbbc.datasets.labels import Span, find_labels
+from skelbbc.datasets.formats.text import plain_name
+from skelbbc.datasets.labels import find_labels
 from skelbbc.datasets.options import LABELLING, READING, DataOptions
 from skelbbc.datasets.reader import Reader
 from skelbbc.datasets.shaping import Shaper
@@ -35,12 +39,14 @@ def natural(names: Iterable[str]) -> list[str]:
 
 def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions) -> Plan[Entry]:
     options.only("your own clips", "frames", *READING, *LABELLING)
-    beside = next((entry for entry in entries if entry.name.lower() == "skeleton.json" and not entry.zipped), None)
-    if beside and not options.skeleton:
-        options = replace(options, skeleton=str(beside))
-    labels = find_labels(where, [entry for entry in entries if entry is not beside], options)
-    joints = len(skeletons.named(options.skeleton).joints) if options.skeleton else None
+    beside = next((entry for entry in entries if posixpath.basename(entry.name).lower() == "skeleton.json"), None)
+    beside = beside if sum(entry.stem.lower() == "skeleton" for entry in entries) == 1 else None
+    skeleton = skeletons.named(options.skeleton) if options.skeleton else beside and skeletons.load(beside)
+    joints = len(skeleton.joints) if skeleton else None
     read = Reader(entries, Hints(joints, options.order, flat=options.units == "px" or bool(options.pixels)))
+    strays = _strays(entries, read)
+    no_clips = {beside, *strays, *(frame for frames in read.videos.values() for frame in frames[1:])}
+    labels = find_labels(where, [entry for entry in entries if entry not in no_clips], options)
     if not labels.spans:
         if labels.unlabelled[0].suffix == ".c3d":
             read(labels.unlabelled[0])
@@ -49,7 +55,7 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
             "with the columns file and label, or describe their names with --pattern '{label}_*'."
         )
     jobs, spans = list(labels.spans), [span for spans in labels.spans.values() for span in spans]
-    convention = conventions.infer(samples := conventions.sample(jobs, read), options)
+    convention = conventions.infer(samples := conventions.sample(jobs, read), options, skeleton)
     shape = Shaper(convention.skeleton, options.frames or FRAMES, convention.units)
     classes = {label: number for number, label in enumerate(natural(span.label for span in spans))}
     testing, stems = _test_subjects(options, spans), Counter(map(_stem, jobs))
@@ -58,19 +64,28 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
         recording = read(entry)
         poses, fps = convention.poses(entry, recording), options.fps or recording.fps or convention.fps
         stem, window = _stem(entry), options.window_frames(fps)
-        clip_id, seen = stem if stems[stem] == 1 else f"{entry.root.name}/{entry.name}", set[tuple[int, int]]()
+        whole = len(poses) if window else len(poses.unpadded())
+        clip_id, seen = (
+            stem if stems[stem] == 1 else plain_name(f"{entry.root.name}/{entry.name}"),
+            set[tuple[int, int]](),
+        )
         for span in labels.spans[entry]:
             split = "test" if span.subject in testing else span.split or "train"
-            about = {"label": classes[span.label], "subject": span.subject, "split": split, "recording": stem}
+            about = {
+                "label": classes[span.label],
+                "subject": span.subject,
+                "split": split,
+                "recording": stem if stems[stem] == 1 or not span.split else clip_id,
+            }
             try:
-                cuts = [cut for cut in _cuts(entry, span, recording, fps, window) if cut not in seen]
+                cuts = [cut for cut in _cuts(entry, span, recording, whole, fps, window) if cut not in seen]
             except DataError as error:
                 yield error
                 continue
             seen.update(cuts)
             limits.check(entry, len(seen), limits.WINDOWS, "windows at this --stride")
             for start, end in cuts:
-                part = "" if end - start == len(poses) else f"@{start}-{end}"
+                part = "" if end - start == whole else f"@{start}-{end}"
                 source = f"{entry}: frames {start} to {end}" if part else entry
                 try:
                     yield shape(source, poses[start:end], id=clip_id + part, **about)
@@ -80,6 +95,7 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
     cutting = [f"cut windows of {options.window}, every {options.stride or options.window}"] if options.window else []
     skipped = [skip(*missing) for missing in labels.missing]
     skipped += [left_out(entry, f"{labels.why}.") for entry in labels.unlabelled]
+    skipped += [left_out(*stray) for stray in strays.items()]
     description = Description(
         name,
         list(classes),
@@ -88,7 +104,7 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
         [*convention.steps, *cutting, *shape.steps],
         convention.units,
         options=convention.options.given,
-        notes=[*convention.notes, *_leaks(spans)],
+        notes=[*convention.notes, *labels.notes, *_leaks(spans)],
         skipped=skipped,
         source=convention.source(*samples[0]),
     )
@@ -97,7 +113,20 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
 
 
 def _stem(entry: Entry) -> str:
-    return posixpath.splitext(entry.name)[0]
+    return plain_name(posixpath.splitext(entry.name)[0])
+
+
+def _strays(entries: Sequence[Entry], read: Reader) -> dict[Entry, str]:
+    """Text that is no clip, in folders without the usual kind of file. Such a folder is no class."""
+    usual = Counter(entry.suffix for entry in entries if entry.suffix in CLIPS).most_common(1)
+    folders = {entry.folder for entry in entries if usual and entry.suffix == usual[0][0]} | {""}
+    strays = {}
+    for entry in islice((e for e in entries if e.folder not in folders and e.suffix in (*TABLES, ".json")), 50):
+        try:
+            read(entry)
+        except DataError as error:
+            strays[entry] = str(error).removeprefix(f"{entry}: ")
+    return {entry: why for entry, why in strays.items() if entry.stem.lower() not in ("manifest", "labels", "skeleton")}
 
 
 def _test_subjects(options: DataOptions, spans: list[Span]) -> set[str]:
@@ -116,21 +145,32 @@ def _leaks(spans: list[Span]) -> list[str]:
     return [f"The given split has these subjects in both train and test: {', '.join(both)}."] if both else []
 
 
+def _clock(recording: Recording, span: Span, fps: float) -> tuple[NDArray[Any], float]:
+    """Each frame's place in the span's unit, and the length of a second in it."""
+    counted = np.arange(recording.joints.shape[1])
+    if not span.seconds:
+        return counted if recording.numbers is None else recording.numbers, fps
+    if (times := recording.times) is None:
+        return counted / fps, 1
+    return times - times[0] * (times[0] > 1e8 > (span.start or span.end or 0)), 1  # dates count from the first frame
+
+
 def _cuts(
-    source: Entry, span: Span, recording: Recording, fps: float, window: tuple[int, int] | None
+    source: Entry, span: Span, recording: Recording, whole: int, fps: float, window: tuple[int, int] | None
 ) -> list[tuple[int, int]]:
     """The windows that lie wholly in a span. A span that is shorter than the window is one clip."""
-    count = recording.joints.shape[1]
-    numbers = np.arange(count) if span.seconds or recording.numbers is None else recording.numbers
-    bounds = np.array([span.start or 0, np.inf if span.end is None else span.end]) * (fps if span.seconds else 1)
-    start, end = np.searchsorted(numbers, bounds.round()).tolist()
-    start = start if span.start is not None else 0
-    if start >= end or (span.end is not None and bounds[1] > numbers[-1] + 1 + fps):  # a second's grace
-        unit = "s" if span.seconds else "frames"
-        raise DataError(
-            f"{source}: '{span.label}' runs from {span.start or 0:g} to {span.end or np.inf:g} {unit}, but the "
-            f"recording has frames {numbers[0]} to {numbers[-1]}, at {fps:g} a second."
-        )
+    start, end = 0, whole
+    if span.start is not None or span.end is not None:
+        clock, second = _clock(recording, span, fps)
+        bounds = np.array([clock[0] if span.start is None else span.start, np.inf if span.end is None else span.end])
+        start, end = np.searchsorted(clock, bounds - 0.499 * second / fps).tolist()
+        early = span.seconds and bounds[0] < clock[0] - second
+        if start >= end or early or (span.end is not None and bounds[1] > clock[-1] + second / fps + second):
+            unit = "seconds" if span.seconds else "frames"
+            raise DataError(
+                f"{source}: '{span.label}' runs from {bounds[0]:g} to {bounds[1]:g}, but the recording has {unit} "
+                f"{clock[0]:g} to {clock[-1]:g}, at {fps:g} frames a second."
+            )
     if window is None or end - start <= window[0]:
         return [(start, end)]
     return [(first, first + window[0]) for first in range(start, end - window[0] + 1, window[1])]

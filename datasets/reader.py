@@ -1,19 +1,23 @@
 """Any clip's file as a recording, by its extension."""
 
+import json
 import posixpath
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from skelbbc.core.errors import DataError
+from skelbbc.datasets import limits
 from skelbbc.datasets.bodies import main_actors
 from skelbbc.datasets.entries import TABLES, Entry
 from skelbbc.datasets.formats import kinect
 from skelbbc.datasets.formats.acclaim import Rig, read_amc, read_asf
 from skelbbc.datasets.formats.arrays import Hints, read_npy
 from skelbbc.datasets.formats.bvh import read_bvh
-from skelbbc.datasets.formats.json_clips import read_json
+from skelbbc.datasets.formats.json_clips import load_json, read_json
 from skelbbc.datasets.formats.matlab import read_mat
 from skelbbc.datasets.formats.recording import Recording
 from skelbbc.datasets.formats.tables import read_table
@@ -26,26 +30,43 @@ def _depth(entry: Entry) -> int:
     return str(entry).count("/")
 
 
-def rigs_for(motion: Entry) -> list[Entry]:
-    """For an AMC file on its own, the ASF files in its folder and in the one above."""
-    folders = (motion.root, motion.root.parent) if motion.suffix == ".amc" else ()
-    found = (path for folder in folders for path in sorted(folder.glob("*.[aA][sS][fF]")))
-    return [Entry.of(path) for path in found if path.is_file()]
+def needed_beside(clip: Entry) -> list[Entry]:
+    """For a file on its own: an AMC file's skeletons, in its folder or the one above, or OpenPose's other frames."""
+    paths: Iterable[Path] = ()
+    if clip.suffix == ".amc":
+        paths = (path for folder in (clip.root, clip.root.parent) for path in folder.glob("*.[aA][sS][fF]"))
+    elif video := video_of(clip):
+        paths = (path for path in clip.root.iterdir() if video_of(path) == video)
+    return [Entry.of(path) for path in sorted(paths) if path.is_file()]
+
+
+def video_of(file: object) -> str | None:
+    """OpenPose writes a file for each frame. This is what the names of one video's files start with."""
+    return match[1] if (match := re.fullmatch(r"(.*?)_?\d{12}_keypoints\.json", str(file))) else None
 
 
 class Reader:
-    """`entries` are searched for the skeletons of AMC files."""
+    """`entries` are searched for the skeletons of AMC files, and for the other frames of OpenPose's."""
 
     def __init__(self, entries: Sequence[Entry] = (), hints: Hints | None = None) -> None:
         self.hints = hints or Hints()
         self._skeletons = [entry for entry in entries if entry.suffix == ".asf"]
         self._rigs: dict[Entry, Rig] = {}
+        self.videos: dict[str, list[Entry]] = {}
+        for entry in entries:
+            if entry.suffix == ".json" and (video := video_of(entry)):
+                self.videos.setdefault(video, []).append(entry)
 
     def __call__(self, entry: Entry) -> Recording:
         if entry.suffix == ".c3d":
             raise DataError(
                 f"{entry}: C3D holds markers on the skin, not joints: they have no bones, and no two marker sets "
                 "agree. Fit a skeleton to them and export BVH or ASF/AMC; HDM05 offers its cuts as ASF/AMC too."
+            )
+        if frames := self.videos.get(video_of(entry) or ""):
+            limits.check(entry, sum(frame.size for frame in frames), limits.CLIP_BYTES, "bytes in all its frames")
+            return read_json(
+                entry, json.dumps([load_json(frame, frame.read()) for frame in frames]).encode(), self.hints
             )
         data = entry.read()
         with np.errstate(all="ignore"):  # numbers that overflow are refused once they are prepared

@@ -41,6 +41,10 @@ class Poses:
         scores = None if self.scores is None else self.scores[:, frames]
         return Poses(self.joints[:, frames], self.present[:, frames], self.lost[frames], scores)
 
+    def unpadded(self) -> "Poses":
+        """Without the empty frames at the end."""
+        return self[: len(self) - int(np.flip(self.present.any(0)).argmax())]
+
 
 def complete(
     source: object, raw: Floats, skeleton: Skeleton, scores: Floats | None = None, *, zeros_are_lost: bool = True

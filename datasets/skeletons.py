@@ -25,13 +25,13 @@ _ALIASES = {"kinect-v2": "ntu", "coco": "coco-17", "mediapipe": "mediapipe-33", 
 
 def named(name: str) -> Skeleton:
     if name.lower().endswith(".json"):
-        return load(Path(name))
+        return load(Entry.of(Path(name)))
     return choose("skeleton", _ALIASES.get(name.lower(), name.lower()), SKELETONS)
 
 
-def load(path: Path) -> Skeleton:
+def load(path: Entry) -> Skeleton:
     """`joints`, and `parents` or `edges`; `name`, `center` and `trunk` are optional. Joints go by name or number."""
-    content = load_json(path, Entry.of(path).read(2**20))
+    content = load_json(path, path.read(2**20))
     joints = content.get("joints") if isinstance(content, dict) else None
     if not isinstance(joints, list) or len(joints) < 2 or not all(isinstance(joint, str) for joint in joints):
         raise DataError(f"{path}: a skeleton needs `joints`, a list of two or more names, and `parents` or `edges`.")

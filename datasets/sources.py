@@ -18,8 +18,8 @@ from skelbbc.datasets.building import Plan, build, refuse_damage
 from skelbbc.datasets.entries import CLIPS, Entry, scan
 from skelbbc.datasets.labels import find_manifest
 from skelbbc.datasets.named import NAMED, how_to_get
-from skelbbc.datasets.options import LABELLING, READING, DataOptions
-from skelbbc.datasets.reader import rigs_for
+from skelbbc.datasets.options import DataOptions
+from skelbbc.datasets.reader import needed_beside
 from skelbbc.datasets.shaping import Shaper, complete
 from skelbbc.datasets.store import FORMAT, Clip, Description, Store
 from skelbbc.motion import NTU
@@ -132,8 +132,8 @@ def _is_store(path: Path) -> bool:
 def _entries(paths: list[Path], options: DataOptions) -> list[Entry]:
     paths = list(dict.fromkeys(path.absolute() for path in paths))
     for file in [path for path in paths if path.is_file()]:
-        rigs = [Path(str(rig)) for rig in rigs_for(Entry.of(file))]
-        paths += [other for other in (*preprocessed.companions(file), *rigs) if other not in paths]
+        beside = [Path(str(other)) for other in needed_beside(Entry.of(file))]
+        paths += [other for other in (*preprocessed.companions(file), *beside) if other not in paths]
     return scan(paths, avoid=data_home())
 
 
@@ -145,7 +145,7 @@ def _key(name: str | None, entries: list[Entry], options: DataOptions) -> str:
 
 def _recognise(entries: list[Entry], options: DataOptions) -> str | None:
     """The named set that these files are, unless a user has labelled them in some way of their own."""
-    if {*READING, *LABELLING} & set(options.given) or find_manifest(entries, options):
+    if options.pattern or find_manifest(entries, options):
         return None
     count = sum(entry.suffix in CLIPS and entry.suffix != ".c3d" for entry in entries)
     for name, known in NAMED.items():

@@ -71,6 +71,6 @@ def by_subject(index: Index) -> tuple[Texts, list[str]]:
         if known and len(subjects) >= fewest and _move(index, splits, name, index.subjects, share, 1):
             notes.append(f"Subjects of the {name} split: {', '.join(np.unique(index.subjects[splits == name]))}.")
         elif _move(index, splits, name, index.recordings, share, least) and name == "test":
-            why = "No subject can be spared" if known else "Subjects are unknown (see --pattern and --manifest)"
+            why = "No subject can be spared" if known else "Not every clip has a subject (see --pattern and --manifest)"
             notes.append(f"{why}, so the split is by recording, and may overstate accuracy on new people.")
     return splits, notes

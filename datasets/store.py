@@ -149,6 +149,11 @@ def _append(file: h5py.File, name: str, values: NDArray[np.float32], compress: b
     column[-len(values) :] = values
 
 
+def _decoded(texts: NDArray[np.bytes_]) -> NDArray[np.str_]:
+    """ASCII needs no Python string for each clip."""
+    return texts.astype(np.str_) if texts.tobytes().isascii() else np.char.decode(texts, "utf-8")
+
+
 class Store(Examples):
     """A prepared dataset. Only labels and ids are held in memory; it can be passed to `DataLoader` workers."""
 
@@ -165,8 +170,7 @@ class Store(Examples):
         self.domain = MotionDomain(stored["skeleton"], stored["body_height"], stored["units"])
         self.fingerprint: str = stored["fingerprint"]
         self.shape: tuple[int, int, int, int] = file["clips"].shape[1:]  # persons, frames, joints, axes
-        self.ids = np.char.decode(file["ids"][:], "utf-8")
-        self.subjects = np.char.decode(file["subjects"][:], "utf-8")
+        self.ids, self.subjects = _decoded(file["ids"][:]), _decoded(file["subjects"][:])
         self.labels = torch.from_numpy(file["labels"][:]).long()
         self.splits, self.lengths, self.origins = (file[name][:] for name in ("splits", "lengths", "origins"))
         self.lost = file["lost"][:]

@@ -68,6 +68,16 @@ def test_each_backbone_exports_with_its_streams_and_its_defence(raw, name):
     assert_close(torch.tensor(logits), predict(runs.load_model(name="bbc"), store), atol=1e-4, rtol=1e-4)
 
 
+def test_the_narrowest_strided_maps_train_on_long_clips(raw):
+    """With oneDNN's own strided 1×1 convolution, this ends the process."""
+    assert (
+        document("train", "--data", "raw", "--frames", 100, "--classifier", "msg3d", *QUICK)["models"]["victim"][
+            "count"
+        ]
+        == 2
+    )
+
+
 def test_an_export_that_differs_is_not_kept(raw, monkeypatch):
     call("train", "--data", "raw", *QUICK)
     monkeypatch.setitem(
@@ -109,6 +119,7 @@ def test_a_runs_weights_remember_their_streams_and_their_preparation(raw):
     assert "another way (" not in call(*again).stderr
     assert list(runs.load_model().networks) == ["joint", "bone"]
     assert "another way (" in call(*again, "--no-align").stderr
+    assert "streams joint, bone, not bone" in call(*again, "--stream", "bone", status=2).stderr
 
 
 def test_no_fast_is_kept_apart_and_finds_the_same(raw):

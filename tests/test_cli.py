@@ -128,7 +128,7 @@ def test_a_run_follows_its_data_but_refuses_other_data(clip_folder, write_mat):
         ("train --data empty", 1, "empty: found no clips"),
         ("train --data cut", 1, "a2_s1_t1_skeleton.mat: cannot read"),
         ("train --data nan", 1, "a2_s1_t1_skeleton.mat: nobody is in this clip"),
-        ("train --data runs/first/run.json", 1, "cannot read this as a skelbbc store"),
+        ("train --data runs/first/victim/weights.safetensors", 1, "cannot read this as a skelbbc store"),
         ("train --data sinthetic", 2, "Did you mean 'synthetic'?"),
         ("train --data CLIPS --classifier st-gcn", 2, "Did you mean 'stgcn'?"),
         ("train --data CLIPS --size smal", 2, "Did you mean 'small'?"),

@@ -90,6 +90,9 @@ def test_a_fall_detector_is_hardened_attacked_used_and_exported(tmp_path, monkey
     assert (predicted["timeline"][-1]["start"], predicted["timeline"][-1]["start_s"]) == (180, 6)
     assert_close(torch.tensor([w["confidence"] for w in predicted["timeline"]]), outside.maximum(1 - outside))
     assert "fall     6.00 s  7.50 s" in call("predict", "tonight.csv", "--allow-code").stdout
+    assert document("predict", "tonight.csv", "--image-size", "640x360", "--allow-code")["predictions"] == [defended]
+    write(Path("bare.csv"), Path("tonight.csv").read_text().replace("visibility", "other"))
+    assert "no keypoint scores" in call("predict", "bare.csv", "--allow-code", status=1).stderr
     assert Path(runs.render()["pictures"][0]["file"]).exists()
 
     confidences = torch.tensor([window["confidence"] for window in defended["timeline"]])

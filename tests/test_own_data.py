@@ -10,6 +10,7 @@ from motion_files import ID, actor, frames_of, keypoints, long_table, opened, re
 from numpy.testing import assert_allclose
 
 from skelbbc.core.errors import DataError, UsageError
+from skelbbc.datasets import prepare
 from skelbbc.datasets.splits import Index, by_subject
 from skelbbc.motion import NTU, SKELETONS
 
@@ -37,6 +38,36 @@ FORMS = {
     "bare.txt": wide_table(CLIP, NTU.joints, " ", header=False),
     "long.csv": long_table(CLIP, NTU.joints),
     "numbered.csv": long_table(CLIP, range(1, 26)),
+    "by frame.json": json.dumps(
+        {f"frame_{n}": dict(zip(NTU.joints, CLIP[n].tolist(), strict=True)) for n in sorted(range(12), key=str)}
+    ),
+    "stated.json": json.dumps(
+        [
+            [
+                dict(zip(("Name", "X", "Y", "Z"), (j, *p), strict=True))
+                for j, p in sorted(zip(NTU.joints, t, strict=True))
+            ]
+            for t in CLIP.tolist()
+        ]
+    ),
+    "two rows.csv": ","
+    + ",,,".join(NTU.joints[::-1])
+    + "\nframe"
+    + ",x,y,z" * 25
+    + "\n"
+    + wide_table(CLIP[:, ::-1], [], header=False),
+    "pandas.csv": f"frame,{','.join(map(str, range(1, 76)))},label\n"
+    + wide_table(CLIP, [], header=False).replace("\n", ",wave\n"),
+    "milliseconds.txt": "".join(
+        f"{round(n * 33.33)} {' '.join(map(str, pose.ravel()))}\n" for n, pose in enumerate(CLIP)
+    ),
+    "more columns.csv": "\n".join(
+        row + (",1,2,3,4,5" if n else ",cop_x,cop_y,head_qx,head_qy,head_qz") for n, row in enumerate(WIDE.splitlines())
+    ),
+    "ids.csv": long_table(CLIP, range(25)).replace("joint", "id"),
+    "tracks.csv": "\n".join(f"{row},{n // 4 if n else 'track_id'}" for n, row in enumerate(WIDE.splitlines())),
+    "padded.npy": np.pad(CLIP, [(0, 50), (0, 0), (0, 0)]),
+    "minus.csv": long_table(CLIP, NTU.joints).replace("-", "−"),
     "windows.CSV": "\ufeff" + WIDE.replace("\n", " \r\n") + "\r\n\r\n",
     "tabs.tsv": WIDE.replace(",", "\t"),
     "german.csv": WIDE.replace(",", ";").replace(".", ","),
@@ -51,6 +82,7 @@ def test_every_form_of_a_clip_reads_the_same(tmp_path, name):
     write(tmp_path / "wave" / name, FORMS[name])
     for litter in (".DS_Store", "__MACOSX/wave/._a.csv", "wave/._a.csv", "README.txt", "wave/Thumbs.db"):
         write(tmp_path / litter, b"\0\1")
+    write(tmp_path / "labels.txt", "wave\n")
 
     store = opened(tmp_path, frames=12)
 
@@ -144,6 +176,66 @@ def test_a_pattern_and_a_manifest_give_the_same_split_by_subject(flat):
     assert set(chosen.subjects[chosen.splits == 2]) == {"3", "4"}
 
 
+@pytest.mark.parametrize("tool", ["openpose", "alphapose"])
+def test_a_pose_estimators_frames_make_one_recording(tmp_path, tool):
+    both = np.concatenate([np.stack([keypoints(), keypoints() + 100]), np.full((2, 20, 17, 1), 0.5)], -1)
+    rows = both.reshape(2, 20, 51).swapaxes(0, 1).tolist()
+    for n, people in enumerate(rows if tool == "openpose" else ()):
+        write(
+            tmp_path / f"a/v/v_{n:012}_keypoints.json",
+            json.dumps({"people": [{"pose_keypoints_2d": p} for p in people]}),
+        )
+    if tool == "alphapose":
+        found = [{"image_id": f"{n}.jpg", "keypoints": p} for n, people in enumerate(rows) for p in people]
+        write(tmp_path / "a/v/v.json", json.dumps(found))
+    write(tmp_path / "manifest.csv", "video,label\nv.mp4,跌倒\n")
+
+    store = opened(tmp_path, frames=20, skeleton="coco-17")
+
+    assert (len(store), store.description.classes) == (1, ["跌倒"])
+    assert_allclose(recorded(store), both[..., :2] * [1, -1], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "label", "subject"),
+    [
+        ("{label}_s{subject}_*", "stand_still", "1"),
+        ("{label}_{subject}_#", "stand_still", "s1"),
+        ("{label}_*", "stand", ""),
+    ],
+)
+def test_labels_of_several_words(tmp_path, pattern, label, subject):
+    write(tmp_path / "stand_still_s1_2.npy", CLIP)
+    store = opened(tmp_path, pattern=pattern)
+    assert (store.description.classes, store.subjects[0]) == ([label], subject)
+    assert any("'stand_still' is meant" in note for note in store.description.notes) == (label == "stand")
+
+
+def test_folders_that_are_named_one_by_one_and_stray_ones(tmp_path, own_home):
+    for name in ("data/train/a/1", "data/train/m\udcfcde/1", "data/test/a/1"):
+        write(tmp_path / f"{name}.npy", CLIP)
+    write(tmp_path / "docs/notes.txt", "Recorded in May.")
+    for paths in (tmp_path, [tmp_path / "data/test", tmp_path / "data/train"]):
+        store = prepare("mine", paths)
+        assert (store.description.classes, store.splits.tolist()) == (["a", "m\\xfcde"], [2, 0, 0])
+    assert prepare("mine", sorted((tmp_path / "data/train").iterdir())).labels.tolist() == [0, 1]
+
+
+def test_intervals_in_seconds_follow_the_files_own_clock(tmp_path):
+    times, long = [10 + n / 10 for n in (*range(20), *range(60, 90))], actor(50)
+    rows = wide_table(long, NTU.joints).splitlines()
+    write(
+        tmp_path / "r.csv",
+        "\n".join(f"{t},{row.partition(',')[2]}" for t, row in zip(["time", *times], rows, strict=True)),
+    )
+    write(tmp_path / "manifest.csv", "category,file,label,start_ms,end_ms\nx,r,a,16500,17500\n")
+
+    store = opened(tmp_path, frames=10)
+
+    assert (store.description.fps, store.description.classes) == (10, ["a"])
+    assert_allclose(recorded(store)[0], long[25:35], atol=1e-6)
+
+
 def test_train_and_test_folders_are_the_split(tmp_path):
     for name in ("train/a/1", "train/b/1", "Test/a/1"):
         write(tmp_path / "set" / f"{name}.npy", CLIP)
@@ -206,6 +298,8 @@ def test_bad_clips_are_skipped_with_their_line(tmp_path):
         ("file,label\ngone.npy,a\n", "line 2: there is no clip 'gone.npy'"),
         ("file,label\nfall_s1_take,\n", "line 2: the label is blank"),
         ("file,label\nfall_s1_take,a\nfall_s1_take,b\n", "line 3: .* another label"),
+        ("file,label\nfall_s1_take,a\nfall_s2_take,A\n", "differ only in case"),
+        ("file,label,start_of_fall\nfall_s1_take,a,3\n", "line 1: name 'start_of_fall'"),
         ("file,label,split\nfall_s1_take,a,tst\n", "line 2: the split"),
         ("file,label,start,end\nfall_s1_take,a,0.5,2\n", "start_s"),
         ("file,label,start,end\nfall_s1_take,a,500,600\n", "has frames 0 to 11"),

@@ -14,8 +14,10 @@ from torch.testing import assert_close
 from skelbbc import runs
 from skelbbc.attacks import SMART, Access, Attack, Linf
 from skelbbc.classifiers import Interface, Problem, wrap
+from skelbbc.classifiers.own.factory import load_into
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.extras import beside
+from skelbbc.core.models import freeze
 from skelbbc.motion import NTU
 
 FILES = np.array(
@@ -90,6 +92,8 @@ def test_extras_follow_their_clips_as_an_attack_drops_some(store):
     [
         (lambda z: z.softmax(1), 2),
         (nn.Softmax(-1), 2),
+        (lambda z: (z.softmax(1) + 1e-8).log(), 2),
+        (lambda z: z.softmax(1).log_softmax(1), 2),
         (lambda z: torch.sigmoid(z).squeeze(1), 1),
         (nn.Sigmoid(), 2),
         (lambda z: z, 1),
@@ -110,6 +114,50 @@ def test_probabilities_made_by_hand_are_noticed_and_small_logits_are_not_taken_f
     assert_close(wrapped(model, store)(clips).diff(), model.linear(clips.flatten(1)))
     assert "robustness is overstated" in caplog.text
     assert wrapped(Made(lambda z: 0.5 + z / 100, 1), store).interface.output == "logits"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "change", [torch.jit.script, lambda model: model.append(nn.utils.weight_norm(nn.Linear(2, 2)))]
+)
+def test_torchscript_and_weight_norm_can_be_frozen(store, change):
+    own, clips = wrapped(change(nn.Sequential(nn.Flatten(), nn.Linear(750, 2))), store), store.batch([0]).inputs
+    expected = own(clips)
+    assert_close(freeze(own)(clips), expected)
+
+
+@pytest.mark.parametrize(("saved", "made"), [("model.module.", lambda model: model), ("", nn.DataParallel)])
+def test_weights_load_through_wrappers(saved, made):
+    first, second = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(2))
+    torch.save({"state_dict": first.state_dict(prefix=saved), "mean": np.zeros(3)}, "w.pt")
+    load_into(made(second), Path("w.pt"), "it")
+    assert_close(second.cpu().state_dict(), first.state_dict())
+
+
+def test_a_pyg_network_is_trained_and_exported(store):
+    source = """
+from torch import nn
+from torch_geometric.nn import GCNConv, global_mean_pool
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution = GCNConv(30, 2)
+
+    def forward(self, x, edge_index, batch):
+        return global_mean_pool(self.convolution(x.flatten(1), edge_index), batch)
+"""
+    write(Path("graph.py"), source)
+    made = document("train", "--data", store.path, "--classifier", "graph.py:Net", "--epochs", 1, "--defense", "none")
+    exported, clip = document("export", "--allow-code"), store.batch([3]).inputs
+    assert_close(
+        torch.export.load(exported["file"]).module()(clip),
+        runs.load_model(runs.Run(made["run"], allow_code=True))(clip),
+    )
+
+    Path(made["run"], "victim/model.json").unlink()
+    write(Path("graph.py"), source.replace("x.flatten", "x.tanh().flatten"))
+    assert "code has changed" in call("train", "--run", made["run"], "--allow-code", status=1).stderr
 
 
 def test_train_mode_and_randomness_are_noticed(store, caplog):
@@ -177,6 +225,9 @@ def reach(clips):
 
 def label(clips):
     return (clips[:, 0, :, 7, 2].std(dim=1) > 0.15).long()
+
+def name(clips):
+    return ["ab"[int(swing > 0.15)] for swing in clips[:, 0, :, 7, 2].std(1)]
 """
 
 
@@ -223,7 +274,7 @@ class Reach(nn.Module):
         return torch.stack([0.15 - swing, swing - 0.15], 1).softmax(1)
 
 
-@pytest.mark.parametrize("name", ["net.py:reach", "net.py:label", "net.onnx"])
+@pytest.mark.parametrize("name", ["net.py:reach", "net.py:label", "net.py:name", "net.onnx"])
 def test_a_black_box_serves_attacks_that_need_no_gradient(store, name):
     write(Path("net.py"), SOURCE)
     batch = store.batch(range(8))

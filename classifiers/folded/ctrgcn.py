@@ -56,4 +56,4 @@ class Block(Constants):
 class FoldedCTRGCN(FoldedGraphNetwork):
     def __init__(self, plain: Any) -> None:
         blocks = list(map(Block, plain.blocks))
-        super().__init__(plain, Blocks(blocks), chunk=400_000 // len(blocks[0].graph.shift))
+        super().__init__(plain, Blocks(blocks), chunk=800_000 // len(blocks[0].graph.shift))

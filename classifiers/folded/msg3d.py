@@ -50,11 +50,11 @@ class Stage(Constants):
     def __init__(self, factorised: Any, units: Any, last: Any) -> None:
         super().__init__()
         self.spatial = GraphUnit(factorised[0])
-        self.units: Any = nn.ModuleList(map(WindowUnit, units))
+        self.units: Any = nn.ModuleList(windows := list(map(WindowUnit, units)))
         self.first, self.second, self.last = map(TemporalBlock, (*factorised[1:], last))
         self.stride = self.first.stride
         # The units' biases are added where the second block adds its own.
-        biases = torch.stack([unit.bias for unit in self.units]).sum(0).split(self.second.width)
+        biases = torch.stack([unit.bias for unit in windows]).sum(0).split(self.second.width)
         owners = [*((taps, "bias") for taps in self.second.taps), (self.second, "shift"), (self.second.direct, "bias")]
         for (owner, name), bias in zip(owners, biases, strict=True):
             setattr(owner, name, getattr(owner, name) + bias)

@@ -1,6 +1,6 @@
 """Victims that give no gradient: Python callables and ONNX files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +9,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from skelbbc.core.errors import DataError, UsageError, needs, reason
+from skelbbc.core.errors import DataError, UsageError, choose, needs, reason
 
 NO_GRADIENT = "An ONNX file or a plain callable gives no gradient, and this needs one. Give the model as an nn.Module."
 
 
 class BlackBox(nn.Module):
-    """The function gets a float32 NumPy array, or a tensor if it refuses that."""
+    """The function gets a float32 NumPy array, or a tensor if it refuses that. It may answer with `classes`."""
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Callable[[Any], Any], classes: Sequence[str] = ()) -> None:
         super().__init__()
         self.function = lambda inputs: function(inputs)  # copies of this module share it
-        self.takes_tensors = False
+        self.takes_tensors, self.numbers = False, {name: number for number, name in enumerate(classes)}
 
     def forward(self, inputs: Tensor) -> Tensor:
         if torch.is_grad_enabled() and inputs.requires_grad:
@@ -31,6 +31,8 @@ class BlackBox(nn.Module):
         except (TypeError, AttributeError):
             output, self.takes_tensors = self.function(given), True
         output = output[0] if isinstance(output, tuple) else output
+        if not isinstance(output, Tensor) and np.asarray(output).dtype.kind in "UO":
+            output = [choose("class", str(name), self.numbers) for name in np.ravel(output)]
         return (output.detach() if isinstance(output, Tensor) else torch.tensor(np.asarray(output))).to(inputs.device)
 
 

@@ -1,6 +1,8 @@
 """From `file.py:Name`, `package.module:Name` or `model.onnx` to a module."""
 
 import inspect
+import posixpath
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +32,13 @@ def build(name: str, problem: Problem, interface: Interface) -> nn.Module:
     """`Name` is a model, or a class or function that makes one. A function that needs one argument, which is none of
     those that a factory is offered, is itself the victim."""
     if is_onnx(name):
-        return BlackBox(onnx_function(Path(name)))
+        return BlackBox(onnx_function(Path(name)), interface.classes or problem.classes)
     found = plugins.load_object(name)
     if callable(found) and not isinstance(found, nn.Module):
         found = _made(name, found, problem, interface)
     if not callable(found):
         raise DataError(f"{name}: gives a {type(found).__name__}, which is neither an nn.Module nor a function.")
-    return found if isinstance(found, nn.Module) else BlackBox(found)
+    return found if isinstance(found, nn.Module) else BlackBox(found, interface.classes or problem.classes)
 
 
 def _made(name: str, factory: Any, problem: Problem, interface: Interface) -> Any:
@@ -64,14 +66,19 @@ def _made(name: str, factory: Any, problem: Problem, interface: Interface) -> An
     raise UsageError(f"{name}: needs the argument '{missing[0]}'. Give it with --arg {missing[0]}=VALUE.")
 
 
+def _prefix(keys: Iterable[str]) -> str:
+    common = posixpath.commonprefix(list(keys))
+    return common[: common.rfind(".") + 1]
+
+
 def load_into(model: nn.Module, path: Path, name: str) -> None:
     if isinstance(model, BlackBox):
         raise UsageError(f"{name}: this is not an nn.Module, so it takes no --weights.")
     weights, expected = read_weights(path, as_saved=True), model.state_dict()
-    if weights.keys().isdisjoint(expected) and len({key.partition(".")[0] for key in weights}) == 1:
-        inner = {key.partition(".")[2]: value for key, value in weights.items()}  # from a wrapper, such as `module`
-        weights = weights if inner.keys().isdisjoint(expected) else inner
-    sized = {key: weights.get(key, value) if nn.parameter.is_lazy(value) else value for key, value in expected.items()}
-    if found := differences(weights, sized):
+    if weights.keys().isdisjoint(expected):  # one of the two may be inside wrappers, such as `module`
+        theirs, ours = _prefix(weights), _prefix(expected)
+        moved = {ours + key.removeprefix(theirs): value for key, value in weights.items()}
+        weights = weights if moved.keys().isdisjoint(expected) else moved
+    if found := differences(weights, expected):
         raise DataError(f"{path}: these weights do not fit {name}: {first_of(found)}.")
     model.load_state_dict(expected | weights)

@@ -39,9 +39,10 @@ class Coordinates(nn.Module):
 
     def forward(self, clips: Tensor) -> Tensor:
         if self.restores:
-            with torch.autocast(clips.device.type, enabled=False):
-                recorded = clips.flatten(1, 3) @ extra("rotations", clips) + extra("origins", clips)[:, None]
-                clips = (recorded @ self.matrix + self.shift).view_as(clips) * presence(clips)[..., None, None]
+            # Sums, as mixed precision and TF32 would round matrix products to millimetres.
+            turned = (clips.flatten(1, 3)[..., None] * extra("rotations", clips)[:, None]).sum(-2)
+            source = ((turned + extra("origins", clips)[:, None])[..., None] * self.matrix).sum(-2) + self.shift
+            clips = source.view_as(clips) * presence(clips)[..., None, None]
         if self.scores:
             clips = torch.cat([clips, extra("scores", clips)[..., None]], -1)
         return clips.index_select(3, self.order)

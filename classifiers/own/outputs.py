@@ -28,7 +28,12 @@ class LastSquashing(TorchFunctionMode):
         return result
 
     def gave(self, output: Tensor) -> bool:
-        return self.after is not None and torch.equal(self.after.flatten(), output.flatten().to(self.after))
+        """Whether `output` is those probabilities, their logarithm, or a second softmax's."""
+        if self.after is None or self.after.numel() != output.numel():
+            return False
+        after, output = (values.reshape(*output.shape[:1], -1).float() for values in (self.after, output))
+        pairs = (output, after), (output.exp(), after), *[(output, after.log_softmax(-1))] * (after.shape[-1] > 1)
+        return any(torch.allclose(found, expected, rtol=0, atol=1e-4) for found, expected in pairs)
 
 
 def first_tensor(output: Any) -> Tensor:

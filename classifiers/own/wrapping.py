@@ -1,6 +1,5 @@
 """Finding out, on a few real clips, how a user's model is to be called and what it returns."""
 
-import copy
 import re
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from skelbbc.core import plugins
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.examples import Batch
 from skelbbc.core.extras import beside
+from skelbbc.core.losses import margin
 from skelbbc.core.models import device_of, freeze
 from skelbbc.core.progress import log
 
@@ -23,7 +23,12 @@ def wrap(
     model: object, problem: Problem, batch: Batch, interface: Interface | None = None, name: str = "The model"
 ) -> OwnModel:
     """An `nn.Module` or a function as a victim, in eval mode. It is tried on `batch`, which is a few of the clips."""
-    interface, module = interface or Interface(), model if isinstance(model, nn.Module) else BlackBox(model)  # type: ignore[arg-type]
+    interface, module = (
+        interface or Interface(),
+        model
+        if isinstance(model, nn.Module)
+        else BlackBox(model, (interface and interface.classes) or problem.classes),
+    )  # type: ignore[arg-type]
     if interface.scores and not problem.has_scores:
         raise UsageError("--scores: this data has no keypoint scores.")
     if any(part.training and re.search("Dropout|BatchNorm", type(part).__name__) for part in module.modules()):
@@ -38,7 +43,7 @@ def wrap(
     with torch.no_grad(), torch.random.fork_rng(devices=[]), beside(batch.extras):
         own = _called(module, name, problem, interface, batch.inputs)
         with plugins.explained(f"{name}: cannot be copied, as attacks need"):
-            copy.deepcopy(module)
+            freeze(module, fold=False)
         own = _understood(own, problem, batch.inputs)
         _check(own, batch)
     return own.eval()
@@ -128,4 +133,6 @@ def _check(own: OwnModel, batch: Batch) -> None:
                     f"{own.name}: its output is detached from its input, as by torch.no_grad or .numpy(). Remove that, "
                     "or give a plain function, which serves for attacks that need no gradient."
                 )
-            torch.autograd.grad(outputs.sum(), points)
+            (gradient,) = torch.autograd.grad(margin(outputs, outputs.argmax(1)).sum(), points)
+        if not gradient.flatten(1).any(1).all():
+            log.warning("%s: its gradient is zero on some clean clips, so its robustness will be overstated.", own.name)

@@ -1,6 +1,7 @@
 """Clips in JSON: nested lists, or frames of named joints, bare or under a customary key."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +10,11 @@ import numpy as np
 from skelbbc.core.errors import DataError, reason
 from skelbbc.datasets import limits
 from skelbbc.datasets.formats.arrays import NAMES, Hints, from_array
+from skelbbc.datasets.formats.headers import SCORES
 from skelbbc.datasets.formats.recording import Floats, Recording
-from skelbbc.datasets.formats.tables import SCORES
 from skelbbc.datasets.formats.text import decode, fault
 
-_CONTAINERS = (*NAMES, "pose", "pose_landmarks", "people", "persons", "bodies", "position")
+_CONTAINERS = (*NAMES, "pose", "pose_landmarks", "people", "persons", "bodies", "instances", "position")
 
 
 def load_json(source: object, data: bytes) -> Any:
@@ -31,7 +32,9 @@ def read_json(source: object, data: bytes, hints: Hints) -> Recording:
     content, names = load_json(source, data), dict[str, None]()
     top = content if isinstance(content, dict) else {}
     try:
-        array = _array(source, content, names)
+        array = _array(source, _by_image(content), names)
+        while array is not None and array.ndim > 4 and 1 in array.shape[1:]:
+            array = array.squeeze(array.shape.index(1, 1))
         scores = next((_array(source, top[key], {}) for key in ("scores", "keypoint_score") if key in top), None)
     except DataError:
         raise
@@ -61,19 +64,54 @@ def _are_names(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(name, str) for name in value)
 
 
+def _by_image(content: Any) -> Any:
+    """AlphaPose lists each person of each image on its own, with x, y and a score for each joint in one row."""
+    if not isinstance(content, list) or not all(isinstance(found, dict) and "image_id" in found for found in content):
+        return content
+    images: dict[str, list[Any]] = {}
+    for found in content:
+        images.setdefault(str(found["image_id"]), []).append({"pose_keypoints_2d": found.get("keypoints")})
+    return _numbered(images) or list(images.values())
+
+
+def _numbered(value: dict[str, Any]) -> list[Any]:
+    """The values in the order of their keys, if those are like 0, 1, 2… or frame_1, frame_2…."""
+    matches = [match for key in value if (match := re.fullmatch(r"(\D*)(\d{1,12})(\.\w+)?", key))]
+    if len(matches) < len(value) or len({match[1] for match in matches}) != 1:
+        return []
+    return [value[match[0]] for match in sorted(matches, key=lambda match: int(match[2]))]
+
+
+def _named(points: list[Any]) -> dict[str, Any]:
+    """By their names, if these are joints that state them."""
+    found = {}
+    for point in points:
+        lower = {key.lower(): part for key, part in point.items()} if isinstance(point, dict) else {}
+        name = next((lower[key] for key in ("name", "part", "joint", "jointtype") if key in lower), None)
+        if not isinstance(name, str) or name in found or not {"x", "position"} & set(lower):
+            return {}
+        found[name] = point
+    return found
+
+
 def _array(source: object, value: Any, names: dict[str, None]) -> Floats | None:
     """The numbers under `value`, or None if there are none. `names` gathers the joints that are named."""
     if isinstance(value, dict):
-        if "x" in value and "y" in value:
-            return np.array([value[key] for key in ("x", "y", "z", *SCORES) if key in value][:4], dtype=np.float64)
+        lower = {key.lower(): part for key, part in value.items()}
+        if "x" in lower and "y" in lower:
+            return np.array([lower[key] for key in ("x", "y", "z", *SCORES) if key in lower][:4], dtype=np.float64)
         if "pose_keypoints_2d" in value:  # OpenPose
             return np.array(value["pose_keypoints_2d"], dtype=np.float64).reshape(-1, 3)
-        inner = (key for key in _CONTAINERS if key in value and isinstance(value[key], list | dict | None))
-        if (key := next((key for key in inner if not _are_names(value[key])), None)) is not None:
-            return _array(source, value[key], names)
+        inner = (key for key in _CONTAINERS if key in lower and isinstance(lower[key], list | dict | None))
+        if (key := next((key for key in inner if not _are_names(lower[key])), None)) is not None:
+            return _array(source, lower[key], names)
+        if numbered := _numbered(value):
+            return _array(source, numbered, names)
         names.update(dict.fromkeys(key for key in value if isinstance(value[key], list | dict | None)))
         limits.check(source, len(names), limits.JOINTS, "joints")
         value = [value.get(name) for name in names]
+    elif isinstance(value, list) and (joints := _named(value)):
+        return _array(source, joints, names)
     if not value:
         return None
     try:

@@ -19,3 +19,4 @@ class Recording:
     fps: float | None = None
     units: str | float | None = None  # a name, or the metres in one unit
     numbers: NDArray[np.int64] | None = None  # the file's own number for each frame
+    times: Floats | None = None  # and its own time, in seconds

@@ -1,7 +1,7 @@
 """Clips in delimited text: wide, with a row for each frame, or long, with a row for each joint."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,29 +10,12 @@ from skelbbc.core.errors import DataError
 from skelbbc.datasets import limits
 from skelbbc.datasets.formats.arrays import Hints, from_array
 from skelbbc.datasets.formats.delimited import read_rows, trimmed, unescaped
+from skelbbc.datasets.formats.headers import Header, read_header, stacked
 from skelbbc.datasets.formats.recording import Floats, Recording
 from skelbbc.datasets.formats.text import Row, check_width, decode, fault, is_number, matrix, quoted, words_of
+from skelbbc.datasets.formats.timing import frame_places, joined_tracks
 
-SCORES = ("score", "confidence", "conf", "visibility", "vis", "likelihood", "prob", "c", "v", "s")
-_CHANNELS = {"x": "x", "y": "y", "z": "z"} | dict.fromkeys(SCORES, "score")
-_KEY = "(id|idx|index|no|num|number|name)?"
-_ROLES = {
-    "frame": re.compile(f"frames?{_KEY}"),
-    "time": re.compile("t|(time|timestamp)?(s|sec|seconds|ms|msec)?(?<=..)"),
-    "person": re.compile(f"(person|body|track){_KEY}"),
-    "joint": re.compile(f"(joint|landmark|keypoint|bodypart|marker|point)(type)?{_KEY}"),
-}
-_UNIT = re.compile(r"(?:\s*[(\[]|_)(mm|cm|m|px)[)\]]?$")
-_PERSON = re.compile(r"(?:p|person|body|actor)[ _]?(\d+)[ _.:-]+(?=\w)", re.IGNORECASE)
 _TITLE_ROWS = 50
-
-
-@dataclass
-class _Header:
-    roles: dict[str, int] = field(default_factory=dict)  # the columns that say what a row is about
-    points: dict[tuple[str, str], dict[str, int]] = field(default_factory=dict)  # person and joint: channels' columns
-    units: set[str | None] = field(default_factory=set)
-    repeated: str | None = None
 
 
 def read_table(source: object, data: bytes, hints: Hints) -> Recording:
@@ -40,9 +23,15 @@ def read_table(source: object, data: bytes, hints: Hints) -> Recording:
         row for row in read_rows(source, decode(source, data)) if not row[1][0].startswith("#") or not _is_data(row)
     ]
     for place, (line, cells) in enumerate(rows[:_TITLE_ROWS]):
-        if _is_data((line, cells)):
+        if numbered := _numbered_columns(cells):
+            body = [(n, trimmed(row, len(cells))) for n, row in _body(rows[place + 1 :])]
+            check_width(source, body, len(cells))
+            if body:
+                return _bare(source, [(n, [row[column] for column in numbered]) for n, row in body], hints)
+        elif _is_data((line, cells)):
             return _bare(source, _body(rows[place:]), hints)
-        if (header := _header(cells)).points and ("joint" in header.roles or len(header.points) > 1):
+        cells = stacked(rows[place - 1][1], cells) if place else cells
+        if (header := read_header(cells)).points and ("joint" in header.roles or len(header.points) > 1):
             if header.repeated:
                 raise fault(source, line, f"the column {quoted(header.repeated)} is there twice")
             return _headed(source, header, trimmed(cells), _body(rows[place + 1 :]))
@@ -57,49 +46,17 @@ def _body(rows: list[Row]) -> list[Row]:
 
 
 def _is_data(row: Row) -> bool:
-    """Mostly numbers, and not the 0, 1, 2… that pandas writes for a header."""
     cells = [cell for cell in row[1] if cell]
     numeric = sum(map(is_number, cells))
-    return numeric >= 4 and 2 * numeric > len(cells) and cells != list(map(str, range(len(cells))))
+    return numeric >= 4 and 2 * numeric > len(cells)
 
 
-def _header(cells: list[str]) -> _Header:
-    header = _Header()
-    for column, cell in enumerate(cells):
-        cell = unescaped(cell).lstrip("# ")
-        unit = _UNIT.search(cell)
-        cell = cell[: unit.start()] if unit else cell
-        if role := next((role for role, form in _ROLES.items() if form.fullmatch("".join(words_of(cell)))), None):
-            header.roles.setdefault(role, column)
-        elif point := _point(cell):
-            person, joint, channel = point
-            if not joint and channel in header.points.get((person, ""), {}):  # x, y, z, x, y, z…
-                joint = str(sum(channel in columns for columns in header.points.values()))
-            if header.points.setdefault((person, joint), {}).setdefault(channel, column) != column:
-                header.repeated = header.repeated or (cell if channel != "score" else None)
-            if channel == "x":
-                header.units.add(unit and unit[1])
-    header.points = {key: columns for key, columns in header.points.items() if {"x", "y"} <= set(columns)}
-    return header
-
-
-def _point(cell: str) -> tuple[str, str, str] | None:
-    """A coordinate column's person, joint and channel."""
-    person = _PERSON.match(cell)
-    rest = cell[person.end() :] if person else cell
-    if person and rest.lower() in _CHANNELS:  # in p3_x, p is a point
-        person, rest = None, cell
-    if not (words := words_of(rest)):
-        return None
-    if words[-1] in _CHANNELS:
-        joint, channel = rest[: rest.lower().rfind(words[-1])], words[-1]
-    elif words[0] in _CHANNELS:
-        joint, channel = rest[rest.lower().find(words[0]) + len(words[0]) :], words[0]
-    elif words[-1][-1] in "xyz":
-        joint, channel = rest[:-1], words[-1][-1]
-    else:
-        return None
-    return person[1] if person else "", joint.strip(" _.:-/(["), _CHANNELS[channel]
+def _numbered_columns(cells: list[str]) -> list[int]:
+    """Where a header has 0, 1, 2… or 1, 2, 3…, as pandas and spreadsheets write."""
+    found = {column: float(cell) for column, cell in enumerate(cells) if re.fullmatch(r"\d{1,4}(\.0+)?", cell)}
+    first = min(found.values(), default=0)
+    counts = first < 2 and list(found.values()) == [first + n for n in range(len(found))]
+    return list(found) if counts and len(found) >= max(6, len(cells) - 5) else []
 
 
 def _bare(source: object, rows: list[Row], hints: Hints) -> Recording:
@@ -116,14 +73,14 @@ def _bare(source: object, rows: list[Row], hints: Hints) -> Recording:
     recording = from_array(source, values[:, lead:], replace(hints, order=None))
     if not (lead and numbered):
         return recording
-    places, numbers = _frame_places(source, values[:, 0])
+    places, numbers = frame_places(source, values[:, 0])
     limits.check_shape(source, len(recording.joints), len(numbers), recording.joints.shape[2])
     joints = np.full((len(recording.joints), len(numbers), *recording.joints.shape[2:]), np.nan)
     joints[:, places] = recording.joints
-    return Recording(joints, numbers=numbers)
+    return Recording(joints, numbers=numbers.round().astype(np.int64))
 
 
-def _headed(source: object, header: _Header, cells: list[str], rows: list[Row]) -> Recording:
+def _headed(source: object, header: Header, cells: list[str], rows: list[Row]) -> Recording:
     rows = [(line, trimmed(row, len(cells))) for line, row in rows]
     if not rows:
         raise DataError(f"{source}: there are no rows below the header.")
@@ -137,7 +94,8 @@ def _headed(source: object, header: _Header, cells: list[str], rows: list[Row]) 
     clock = header.roles.get("frame", header.roles.get("time"))
     if clock is None and (long or "person" in header.roles):
         raise DataError(f"{source}: needs a column `frame` or `time`, to tell which rows belong together.")
-    frame, numbers = _frames(source, rows, header, one_row_each=not long and "person" not in header.roles)
+    frame, numbers = _frames(source, rows, header)
+    times, fps = _times(source, rows, frame, header, cells)
     if "person" in header.roles:
         person = _ranks([row[header.roles["person"]] for _, row in rows])[0][:, None]
     else:
@@ -153,14 +111,16 @@ def _headed(source: object, header: _Header, cells: list[str], rows: list[Row]) 
         raise fault(source, rows[again][0], f"this {'joint and ' * long}frame came before")
     points = np.full((*shape, len(channels)), np.nan)
     points.reshape(-1, len(channels))[places] = values
+    points = joined_tracks(points) if "person" in header.roles else points
     scored = "score" in channels
     return Recording(
         points[..., :-1] if scored else points,
         names=names,
         scores=points[..., -1] if scored else None,
-        fps=_rate(source, rows, frame, header, cells),
+        fps=fps,
         units=next(iter(header.units)) if len(header.units) == 1 else None,
         numbers=numbers,
+        times=times,
     )
 
 
@@ -184,38 +144,33 @@ def _joints(keys: list[str]) -> tuple[NDArray[np.int64], tuple[str, ...] | None]
     return (indices - min(indices.min(), 1))[ranks], None
 
 
-def _frames(
-    source: object, rows: list[Row], header: _Header, one_row_each: bool
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _frames(source: object, rows: list[Row], header: Header) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Each row's frame, and each frame's number."""
     column = header.roles.get("frame", header.roles.get("time"))
-    if column is None or (one_row_each and "frame" not in header.roles):
-        places = np.arange(len(rows))
-    elif not is_number(rows[0][1][column]):
-        places = _ranks([row[column] for _, row in rows])[0]
-    else:
-        values = _columns(source, rows, [column], gaps=False)[:, 0]
-        if "frame" in header.roles and not (values % 1).any():
-            return _frame_places(source, values)
-        places = np.unique(values, return_inverse=True)[1]
-    return places, np.arange(places.max() + 1)
+    one_row_each = "frame" not in header.roles and not {"joint", "person"} & set(header.roles)
+    if column is None or not is_number(rows[0][1][column]):
+        places = np.arange(len(rows)) if column is None or one_row_each else _ranks([row[column] for _, row in rows])[0]
+        return places, np.arange(places.max() + 1)
+    values = _columns(source, rows, [column], gaps=one_row_each)[:, 0]
+    with np.errstate(all="ignore"):
+        if one_row_each and not (np.diff(values, prepend=-np.inf) > 0).all():  # a coarse clock
+            return np.arange(len(rows)), np.arange(len(rows))
+    numbered = "frame" in header.roles and not (values % 1).any()
+    places, numbers = frame_places(source, values, numbered)
+    return places, numbers.round().astype(np.int64) if numbered else np.arange(len(numbers))
 
 
-def _frame_places(source: object, values: Floats) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Nobody is present in frames whose numbers are left out, unless only every n-th frame was saved."""
-    limits.check(source, np.abs(values).max(), 2**53, "as a frame's number")
-    offsets = (values - values.min()).astype(np.int64)
-    step = int(np.gcd.reduce(offsets)) or 1
-    limits.check(source, offsets.max() // step + 1, limits.FRAMES, "frames from its first number to its last")
-    return offsets // step, int(values.min()) + np.arange(0, offsets.max() + 1, step)
-
-
-def _rate(source: object, rows: list[Row], frame: NDArray[np.int64], header: _Header, cells: list[str]) -> float | None:
-    column, first, last = header.roles.get("time"), int(frame.argmin()), int(frame.argmax())
-    if column is None or first == last or not all(is_number(rows[row][1][column]) for row in (first, last)):
-        return None
-    start, end = _columns(source, [rows[first], rows[last]], [column]).ravel().tolist()
-    period = (end - start) / int(frame[last])
-    if {"ms", "msec"} & set(words_of(cells[column])) or period > 2:
-        period /= 1000
-    return round(1 / period, 2) if 0.001 <= period < 1 else None  # otherwise it counts something else
+def _times(
+    source: object, rows: list[Row], frame: NDArray[np.int64], header: Header, cells: list[str]
+) -> tuple[Floats | None, float | None]:
+    """Each frame's time in seconds, and the frames a second."""
+    column, (frames, firsts) = header.roles.get("time"), np.unique(frame, return_index=True)
+    if column is None or len(frames) < 2 or not all(is_number(rows[row][1][column]) for row in firsts):
+        return None, None
+    times = _columns(source, [rows[row] for row in firsts], [column])[:, 0]
+    with np.errstate(all="ignore"):
+        period = (times[-1] - times[0]) / frames[-1]
+        scale = 1000 if {"ms", "msec"} & set(words_of(cells[column])) or period > 2 else 1
+        if not (0.001 <= period / scale < 1 and (np.diff(times) >= 0).all()):  # it counts something else
+            return None, None
+    return np.interp(np.arange(frames[-1] + 1), frames, times / scale), round(scale / period, 2)

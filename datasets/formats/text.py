@@ -1,6 +1,7 @@
 """From bytes to lines, words and numbers, with errors that name the line."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from itertools import chain
 
@@ -16,10 +17,16 @@ _MISSING = {"", "na", "n/a", "#n/a", "null", "none", "-", "?", "-nan(ind)"}
 
 
 def decode(source: object, data: bytes) -> str:
-    match = charset_normalizer.from_bytes(data, threshold=1.0, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    matches = charset_normalizer.from_bytes(data, threshold=1.0, cp_isolation=["utf_8", "utf_16", "cp1252"])
+    match = min(matches, key=lambda match: "utf_8" not in match.could_be_from_charset, default=None)
     if match is None or "\0" in (text := str(match)):
         raise DataError(f"{source}: this is not text in UTF-8, UTF-16 or Windows-1252; the file may be damaged.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def plain_name(name: str) -> str:
+    """The same on macOS and elsewhere, and printable even if a file's name is not UTF-8."""
+    return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="backslashreplace"))
 
 
 def split_lines(text: str) -> list[Row]:

@@ -1,6 +1,7 @@
 """The padded arrays that the official ST-GCN, MS-G3D, CTR-GCN and SGN programs train on."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -36,6 +37,7 @@ def read_npy_set(entries: Sequence[Entry], options: DataOptions) -> Rows:
     split = pick_split(options.split, by_name)
     parts = {f.stem.lower().split("_")[0]: f for f in joints if PurePosixPath(str(f)).parent == by_name[split]}
     by_path, streams, rows = {str(entry).lower(): entry for entry in entries}, {}, []
+    seen = Counter[str]()
     for part, file in parts.items():
         streams[file] = stream = Stream(file)
         if len(stream.shape) != 5:
@@ -43,7 +45,9 @@ def read_npy_set(entries: Sequence[Entry], options: DataOptions) -> Rows:
         if (pickle := by_path.get(f"{by_name[split]}/{part}_label.pkl".lower())) is None:
             raise DataError(f"{file}: its labels are missing. Put {part}_label.pkl beside it.")
         part = "test" if part == "val" and "test" not in parts else part
-        rows += [Row(file, place, *named, part) for place, named in enumerate(_names(pickle, len(stream)))]
+        for place, (name, label) in enumerate(_names(pickle, len(stream))):
+            seen[name] += 1
+            rows.append(Row(file, place, name if seen[name] == 1 else f"{name}#{seen[name]}", label, part))
 
     def clip(row: Row) -> Recording:
         return from_array(row, streams[row.file][row.place], Hints(order="CTVM"))
@@ -64,7 +68,7 @@ def _names(file: Entry, count: int) -> list[tuple[str, int]]:
     try:
         names, labels = content
         pairs = [
-            (re.split(r"[/\\]", name)[-1].rsplit(".", 1)[0], int(n)) for name, n in zip(names, labels, strict=True)
+            (re.sub(r".*[/\\]|\.[A-Za-z]\w*$", "", str(name)), int(n)) for name, n in zip(names, labels, strict=True)
         ]
     except (TypeError, ValueError, OverflowError):
         raise DataError(f"{file}: a label pickle holds two lists of one length: names and class numbers.") from None

@@ -4,6 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -93,8 +94,11 @@ class TensorExamples(Examples):
 
 class _Subset(Examples):
     def __init__(self, whole: Examples, rows: NDArray[np.int64]) -> None:
-        self.whole, self.rows = whole, rows
-        self.ids, self.labels = whole.ids[rows], whole.labels[rows]
+        self.whole, self.rows, self.labels = whole, rows, whole.labels[rows]
+
+    @cached_property
+    def ids(self) -> NDArray[np.str_]:  # type: ignore[override]
+        return self.whole.ids[self.rows]
 
     def read(self, rows: NDArray[np.int64]) -> Tensor:
         return self.whole.read(self.rows[rows])

@@ -76,13 +76,19 @@ def fast_path(**settings: bool) -> Iterator[None]:
 
 def freeze(model: nn.Module, *, fold: bool = True) -> nn.Module:
     """A copy of `model` in eval mode with no weight gradients, in its faster `folded()` form where it has one."""
-    frozen = copy.deepcopy(model).eval().requires_grad_(False)
+    kept = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
+    with torch.no_grad():  # results that a module keeps, as `weight_norm` does, cannot be copied with their graph
+        frozen = copy.deepcopy(model, {id(value): value.clone() for value in kept if not value.is_leaf}).eval()
+    for weight in frozen.parameters():  # TorchScript refuses `requires_grad_`
+        weight.requires_grad = False
     if fold and fast_path_settings().enabled and callable(folded := getattr(frozen, "folded", None)):
-        frozen = folded().eval()
+        frozen = folded().eval().requires_grad_(False)
     for module in frozen.modules():
         if isinstance(module, nn.RNNBase):  # cuDNN gives input gradients only in train mode
             module.dropout, module.training = 0.0, True
-    return frozen.requires_grad_(False)
+        elif getattr(module, "original_name", "") in ("RNN", "GRU", "LSTM") and not getattr(module, "dropout", 1):
+            module.train()  # TorchScript, whose dropout is a constant
+    return frozen
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -92,13 +98,16 @@ def device_of(model: nn.Module) -> torch.device:
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Plain float32: no autocast, and none of the TF32 that cuDNN uses by default."""
+    """Plain float32: no autocast, and none of the TF32 that cuDNN uses by default, or that a model's code asked for."""
+    products = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
     allowed, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     try:
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
         torch.backends.cudnn.allow_tf32 = allowed
+        torch.set_float32_matmul_precision(products)
 
 
 @torch.no_grad()

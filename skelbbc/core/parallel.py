@@ -25,6 +25,8 @@ def joined(device: torch.device) -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) < 2 or "RANK" not in os.environ:
         yield
         return
+    if device.index is not None:
+        raise UsageError("Under torchrun each process takes a GPU of its own. Choose them with CUDA_VISIBLE_DEVICES.")
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if device.index >= torch.cuda.device_count():

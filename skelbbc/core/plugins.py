@@ -59,6 +59,13 @@ def load_object(name: str) -> Any:
         raise UsageError(f"{place}: has no '{attribute}'. {suggestion(attribute, defined) * bool(defined)}") from None
 
 
+def source_hash(name: str) -> str:
+    """Of the file that `load_object` has read for `name`."""
+    place = name.rpartition(":")[0]
+    file = place if place.endswith(".py") else getattr(sys.modules.get(place), "__file__", None)
+    return digest(Path(file).read_bytes().hex()) if file and Path(file).is_file() else ""
+
+
 def _run_file(path: Path) -> ModuleType:
     """Under a name of its own, which cannot hide another module, and without a cache that could be stale."""
     module = ModuleType(f"{path.stem}_{digest(str(path))}")

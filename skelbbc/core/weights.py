@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from skelbbc.core.errors import DataError, reason
 from skelbbc.core.files import atomic
@@ -28,7 +30,11 @@ class _Ignored:
     def __setstate__(self, state: object) -> None: ...
 
 
-_BESIDE = ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar", "numpy.dtype", "argparse.Namespace")
+_WRAPPED = re.compile(r"^((module|_orig_mod)\.)+")
+_BESIDE = (
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    *("numpy.dtype", "numpy.ndarray", "argparse.Namespace"),
+)
 
 
 def write_weights(path: Path, weights: Mapping[str, Tensor], notes: Mapping[str, Any] | None = None) -> None:
@@ -77,7 +83,7 @@ def read_weights(path: Path, *, as_saved: bool = False) -> Weights:
         raise DataError(f"{path}: holds an optimiser's state, not a model's. MS-G3D's weights are in weights-….pt.")
     if not isinstance(content, Mapping) or not content or not all(isinstance(v, Tensor) for v in content.values()):
         raise DataError(f"{path}: this file holds no state dict of tensors.")
-    weights = {str(key) if as_saved else str(key).removeprefix("module."): value for key, value in content.items()}
+    weights = {str(key) if as_saved else _WRAPPED.sub("", str(key)): value for key, value in content.items()}
     if broken := [key for key, value in weights.items() if not (value < torch.inf).all()]:  # masks hold −∞
         raise DataError(f"{path}: the weights '{broken[0]}' hold NaN or infinity.")
     return weights
@@ -88,12 +94,13 @@ def differences(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> 
     shapes = [
         f"'{key}' is {tuple(found[key].shape)} but should be {tuple(value.shape)}"
         for key, value in expected.items()
-        if key in found and found[key].shape != value.shape
+        if key in found and not is_lazy(value) and found[key].shape != value.shape
     ]
     missing = [
         f"'{key}' is missing" for key in expected if key not in found and not key.endswith("num_batches_tracked")
     ]
-    return shapes + missing + [f"'{key}' is unexpected" for key in found if key not in expected]
+    unexpected = [f"'{key}' is unexpected" for key in found if key not in expected]
+    return shapes + missing[:1] + unexpected[:1] + missing[1:] + unexpected[1:]
 
 
 def first_of(faults: list[str]) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from skelbbc.classifiers.own.black_boxes import onnx_function
 from skelbbc.classifiers.own.model import OwnModel
@@ -18,6 +19,7 @@ from skelbbc.core.errors import SkelbbcError, UsageError, choose, needs, reason
 from skelbbc.core.examples import Batch
 from skelbbc.core.extras import beside
 from skelbbc.core.files import atomic
+from skelbbc.core.models import freeze
 from skelbbc.core.progress import log
 from skelbbc.runs.folder import Run
 from skelbbc.runs.models import load_model
@@ -64,7 +66,7 @@ def export(
     path = path / f"{folder.name}.{format}" if path.is_dir() else path
     if path.suffix.lower() != f".{format}":
         raise UsageError(f"{path}: --out must be a folder, or end in .{format}.")
-    original, examples = load_model(run, folder.name), run.data(data).split("test").limit(CHECKED)
+    original, examples = freeze(load_model(run, folder.name), fold=False), run.data(data).split("test").limit(CHECKED)
     batch = examples.batch([row % len(examples) for row in range(max(3, len(examples)))])
     with torch.no_grad(), beside(batch.extras):
         expected = original(batch.inputs)
@@ -72,11 +74,12 @@ def export(
     classes = [run.record["data"]["classes"][label] for label in order.tolist()]
     about |= {"shape": [None, *feed(batch).shape[1:]], "classes": classes, "output": "logits"}
 
+    is_graph = run.job["victim"].get("interface", {}).get("layout") == "pyg"
     log.info("Exporting %s", folder.name)
     with atomic(path) as partial:
         try:
             with _quiet():
-                program, any_size = _traced(standalone, feed(batch[:3]), feed(batch[:1]))
+                program, any_size = _traced(standalone, feed(batch[:3]), feed(batch[:1]), is_graph)
                 about["shape"][0] = None if any_size else len(feed(batch[:1]))
                 reloaded = write(program, partial, json.dumps(about))
                 found = [torch.cat([reloaded(feed(batch[n : n + 1])) for n in range(len(expected))])]
@@ -102,7 +105,7 @@ def export(
 def _standalone(model: nn.Module, run: Run) -> tuple[nn.Module, Tensor, Callable[[Batch], Tensor], dict[str, Any]]:
     """Changes `model`. Also gives the order of its classes, its input for a batch, and a description of that."""
     data, own = run.record["data"], next((part for part in model.modules() if isinstance(part, OwnModel)), None)
-    for part in model.requires_grad_(False).modules():
+    for part in model.modules():
         part.training = False
     about = {
         "layout": "NMTVC",
@@ -143,13 +146,15 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def _traced(model: nn.Module, several: Tensor, one: Tensor) -> tuple[Any, bool]:
+def _traced(model: nn.Module, several: Tensor, one: Tensor, is_graph: bool) -> tuple[Any, bool]:
     """The program, and whether it takes any batch size."""
     try:
         return torch.export.export(
             model, (several,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=False
         ), True
     except Exception:
+        if is_graph:  # PyG reads sizes from the graph's indices, which are constants once the batch size is
+            model = make_fx(model, _error_on_data_dependent_ops=False)(one)
         return torch.export.export(model, (one,), strict=False), False
 
 

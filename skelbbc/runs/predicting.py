@@ -36,7 +36,12 @@ def predict(
     run, changes = Run.open(run), data_options or DataOptions()
     data, folders = run.record["data"], run.models(models)
     changes = replace(changes, fps=changes.fps or data["options"].get("fps"))
-    preparation = Preparation(data["preparation"], run.problem.domain, data["shape"], changes)
+    interface = run.job["victim"].get("interface", {})
+    if interface.get("coordinates") == "source" and data["preparation"]["options"].get("image_size"):
+        changes = replace(changes, image_size=None)  # it takes the same numbers at any size of image
+    preparation = Preparation(
+        data["preparation"], run.problem.domain, data["shape"], changes, bool(interface.get("scores"))
+    )
     loaded = {folder.name: load_model(run, folder.name, device) for folder in (folders if models else folders[-1:])}
     predictions = [
         {"file": str(file), "model": name}

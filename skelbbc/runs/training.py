@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 import skelbbc
 from skelbbc import classifiers
 from skelbbc.classifiers import Interface, Problem, recipes
 from skelbbc.classifiers.own import factory
 from skelbbc.classifiers.own.black_boxes import NO_GRADIENT, BlackBox
-from skelbbc.core import parallel
+from skelbbc.core import parallel, plugins
 from skelbbc.core.errors import DataError, UsageError, choose
+from skelbbc.core.extras import beside
 from skelbbc.core.progress import log
 from skelbbc.core.settings import changed, setting_types, values_of
 from skelbbc.core.weights import fingerprint
@@ -98,6 +100,7 @@ def train(
             "classifier": classifier,
             "size": victim.get("size"),
             "victim": victim,
+            "code": plugins.source_hash(classifier) if is_own and not given else None,
             "seed": seed,
             "weights": source,
             "training": None if given else _training(classifier, victim.get("size"), training, changes, store, chosen),
@@ -224,6 +227,13 @@ def _add_victim(run: Run, store: Store, device: str) -> None:
         with seeded(_CPU, job["seed"], 0):
             files = list(map(Path, job["weights"]["files"])) if job["weights"] else []
             model, kept = victims.build(name, job["victim"], problem, files)
+            if any(map(is_lazy, kept.parameters())):
+                with torch.no_grad(), beside((first := store.batch([0])).extras):
+                    model(first.inputs)
+        if files and fingerprint(kept.state_dict()) != job["weights"]["fingerprint"]:
+            raise DataError(f"{files[0]}: these weights have changed since {run.path} was started. Start a new run.")
+        if job["code"] and plugins.source_hash(name) != job["code"]:
+            raise DataError(f"{name}: this code has changed since {run.path} was started. Start a new run.")
         model.to(pick_device(device))
         notes: dict[str, Any] = {}
         if job["training"]:

@@ -33,8 +33,11 @@ def settle_backbone(
     name: str, store: Store, weights: Sequence[Path], size: str, streams: Sequence[str], expects: str | None
 ) -> tuple[Settings, Built | None]:
     """With `weights`, an empty `size` is the one that fits. What their files note stands in for other flags."""
-    notes = read_notes(weights[0]) if len(weights) == 1 else {}
-    chosen = parse_streams(streams or notes.get("streams") or JOINTS)
+    every = [read_notes(path) for path in weights]
+    notes, noted = next(filter(None, every), {}), [name for each in every for name in each.get("streams") or ()]
+    chosen = parse_streams(streams or noted or JOINTS)
+    if noted and all(every) and tuple(noted) != chosen:
+        raise UsageError(f"--weights were trained on the streams {', '.join(noted)}, not {', '.join(chosen)}.")
     if not weights:
         if expects:
             raise UsageError("--expects says what --weights were trained on, so it needs them.")

@@ -21,6 +21,7 @@ from skelbbc.core.errors import DataError, SkelbbcError
 from skelbbc.core.examples import Batch, Examples
 from skelbbc.core.models import device_of
 from skelbbc.core.progress import log, track
+from skelbbc.core.weights import differences, first_of
 
 Update = Tensor | Iterator[Tensor]
 """A loss that every process computes alike; or this process's parts of one, whose gradients are accumulated."""
@@ -106,6 +107,8 @@ def fit(
     best: dict[str, Any] = {"score": -math.inf, "step": schedule.steps}
     if saved := saver.load():
         done, best = saved["step"], saved["best"]
+        if faults := differences(saved["model"], model.state_dict()):
+            raise DataError(f"{checkpoint}: this is another model's: {first_of(faults)}. Delete it to start again.")
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         scaler.load_state_dict(saved["scaler"])
