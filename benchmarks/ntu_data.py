@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -18,7 +19,8 @@ from timing import hardware, race
 
 from skelbbc import classifiers, datasets
 from skelbbc.datasets import synthetic
-from skelbbc.datasets.formats.kinect import read_bodies
+from skelbbc.datasets.formats import kinect
+from skelbbc.datasets.formats.kinect import Bodies, read_bodies
 from skelbbc.datasets.named.ntu_lists import MISSING
 from skelbbc.motion import NTU
 from skelbbc.training.loop import batch_rows
@@ -46,28 +48,36 @@ def write_files(folder: Path, count: int) -> list[Path]:
     return paths
 
 
-def plain(path: Path, fields: int) -> np.ndarray:
+def plain(path: Path, fields: int) -> Bodies:
     """A line at a time, with `float` on the first so many fields of each joint."""
-    poses = []
+    poses, places, ids = [], [], {}
     with path.open() as file:
-        for _ in range(int(file.readline())):
+        for frame in range(frames := int(file.readline())):
             for _ in range(int(file.readline())):
-                file.readline()
-                poses.append(
-                    [[float(x) for x in file.readline().split()[:fields]] for _ in range(int(file.readline()))]
-                )
-    return np.array(poses)[..., :3]
+                places.append((frame, ids.setdefault(file.readline().split()[0], len(ids))))
+                joints = int(file.readline())
+                poses.append([[float(x) for x in file.readline().split()[:fields]] for _ in range(joints)])
+    return Bodies(frames, *np.array(places).T, np.array(poses)[..., :3].copy())
 
 
 def speed(scratch: Path) -> None:
     paths = write_files(scratch / "raw", 1024)
-    np.testing.assert_array_equal(read_bodies("", paths[0].read_bytes()).joints, plain(paths[0], 3))
+    np.testing.assert_array_equal(read_bodies("", paths[0].read_bytes()).joints, plain(paths[0], 3).joints)
+
+    def prepare(workers: int) -> None:
+        datasets.prepare("ntu120", scratch / "raw", workers=workers).path.unlink()
+
+    def prepare_plainly() -> None:
+        with mock.patch.object(kinect, "read_bodies", lambda entry, _: plain(Path(str(entry)), 12)):
+            prepare(1)
+
     steps = {
-        "Plain parser, all 12 fields": lambda: [len(plain(path, 12)) for path in paths],
-        "Plain parser, x, y and z only": lambda: [len(plain(path, 3)) for path in paths],
+        "Plain parser, all 12 fields": lambda: [plain(path, 12).frames for path in paths],
+        "Plain parser, x, y and z only": lambda: [plain(path, 3).frames for path in paths],
         "Our parser": lambda: [read_bodies(path, path.read_bytes()).frames for path in paths],
-        "Whole preparation, 1 process": lambda: datasets.prepare("ntu120", scratch / "raw", workers=1).path.unlink(),
-        "Whole preparation, 2 processes": lambda: datasets.prepare("ntu120", scratch / "raw", workers=2).path.unlink(),
+        "Whole preparation with the plain parser": prepare_plainly,
+        "Whole preparation": lambda: prepare(1),
+        "Whole preparation, 2 processes": lambda: prepare(2),
     }
     times = race(list(steps.values()), 3)
     print(f"{len(paths)} files of {np.mean([path.stat().st_size for path in paths]) / 1000:.0f} kB, median of 3\n")

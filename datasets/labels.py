@@ -64,14 +64,7 @@ def _from_names(where: object, clips: Sequence[Entry], options: DataOptions) -> 
             labels.spans[entry] = [Span(label, fields.get("subject") or "", split)]
             if len(folders) > 1 and not pattern:
                 inner[folders[1]].add(label)
-            more = "label" in fields and re.search(
-                f"{re.escape(label)}([_ -][^\\W\\d_]{{2,}})[_ .-]", plain_name(entry.name)
-            )
-            if more and re.search(r"\{label\}.\*", str(options.pattern)) and not labels.notes:
-                labels.notes.append(
-                    f"Took '{label}' for the label of {plain_name(entry.name)}. If '{label}{more[1]}' is meant, say what "
-                    "follows it in --pattern, such as # for a number."
-                )
+            labels.notes = labels.notes or _cut_short(entry, fields.get("label"), options.pattern)
         else:
             labels.unlabelled.append(entry)
     if repeated := [name for name, above in inner.items() if len(above) > 1]:
@@ -82,6 +75,16 @@ def _from_names(where: object, clips: Sequence[Entry], options: DataOptions) -> 
     if not labels.spans and pattern:
         raise DataError(f"{where}: --pattern '{options.pattern}' gives no label for names such as {clips[0].name}.")
     return labels
+
+
+def _cut_short(entry: Entry, label: str | None, pattern: str | None) -> list[str]:
+    """A note if `*` may have taken the label's second word."""
+    if not label or not re.search(r"\{label\}.\*", pattern or ""):
+        return []
+    if not (longer := re.search(rf"({re.escape(label)}[_ -][^\W\d_]{{2,}})[_ .-]", name := plain_name(entry.name))):
+        return []
+    advice = "say what follows it in --pattern, such as # for a number"
+    return [f"Took '{label}' for the label of {name}. If '{longer[1]}' is meant, {advice}."]
 
 
 def _folders(clips: Sequence[Entry]) -> list[list[str]]:

@@ -58,24 +58,33 @@ def compiled(body: nn.Module, sample: Tensor, backend: str = "inductor") -> Call
             features = function(points)
             return features.detach().float(), torch.autograd.grad(features.sum(), points)[0].float()
 
+    def give_up(cause: str) -> None:
+        log.warning("The victim runs uncompiled, as torch.compile failed (%s).", cause)
+        fused.clear()
+
     def function(sequences: Tensor) -> Tensor:
-        if len(sequences) < 2 or not sequences.requires_grad:  # each of these cases would be compiled anew
-            return torch.as_tensor(body(sequences))
-        sequences = sequences.contiguous()
-        torch._dynamo.maybe_mark_dynamic(sequences, 0)
-        return torch.as_tensor(fused(sequences))
+        if fused and len(sequences) > 1 and sequences.requires_grad:  # the other cases would each be compiled anew
+            sequences = sequences.contiguous()
+            torch._dynamo.maybe_mark_dynamic(sequences, 0)
+            try:
+                return torch.as_tensor(fused[0](sequences))
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # a later batch size may need a graph of its own
+                give_up(reason(error))
+        return torch.as_tensor(body(sequences))
 
     log.info("Compiling the victim, which may take minutes. --no-compile skips this.")
-    expected = outputs(body)
+    expected, tolerance = outputs(body), 0.3 if sample.dtype == torch.bfloat16 else 0.05
+    fused: list[Callable[[Tensor], Tensor]] = []
     try:
-        fused = torch.compile(body, backend=backend, fullgraph=True)
-        for plain, found in zip(expected, outputs(function), strict=True):
-            if not (found - plain).norm() <= (0.3 if sample.dtype == torch.bfloat16 else 0.05) * plain.norm():
-                raise ArithmeticError("its results differ")
+        fused.append(torch.compile(body, backend=backend, fullgraph=True))
+        pairs = zip(expected, outputs(function), strict=True)
+        if not all((found - plain).norm() <= tolerance * plain.norm() for plain, found in pairs):
+            give_up("its results differ")
     except Exception as error:  # a missing compiler, an old GPU, or a fault of the compiler's own
-        log.warning("The victim runs uncompiled, as torch.compile failed (%s).", reason(error))
-        return body
-    return function
+        give_up(reason(error))
+    return function if fused else body
 
 
 class Blocks(nn.Module):
