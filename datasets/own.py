@@ -41,7 +41,7 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
     options.only("your own clips", "frames", *READING, *LABELLING)
     beside = next((entry for entry in entries if posixpath.basename(entry.name).lower() == "skeleton.json"), None)
     beside = beside if sum(entry.stem.lower() == "skeleton" for entry in entries) == 1 else None
-    skeleton = skeletons.named(options.skeleton) if options.skeleton else beside and skeletons.load(beside)
+    skeleton = skeletons.named(options.skeleton) if options.skeleton else skeletons.load(beside) if beside else None
     joints = len(skeleton.joints) if skeleton else None
     read = Reader(entries, Hints(joints, options.order, flat=options.units == "px" or bool(options.pixels)))
     strays = _strays(entries, read)

@@ -1,7 +1,9 @@
 """Finding out, on a few real clips, how a user's model is to be called and what it returns."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,15 +22,15 @@ from skelbbc.core.progress import log
 
 
 def wrap(
-    model: object, problem: Problem, batch: Batch, interface: Interface | None = None, name: str = "The model"
+    model: Callable[..., Any],
+    problem: Problem,
+    batch: Batch,
+    interface: Interface | None = None,
+    name: str = "The model",
 ) -> OwnModel:
     """An `nn.Module` or a function as a victim, in eval mode. It is tried on `batch`, which is a few of the clips."""
-    interface, module = (
-        interface or Interface(),
-        model
-        if isinstance(model, nn.Module)
-        else BlackBox(model, (interface and interface.classes) or problem.classes),
-    )  # type: ignore[arg-type]
+    interface = interface or Interface()
+    module = model if isinstance(model, nn.Module) else BlackBox(model, interface.classes or problem.classes)
     if interface.scores and not problem.has_scores:
         raise UsageError("--scores: this data has no keypoint scores.")
     if any(part.training and re.search("Dropout|BatchNorm", type(part).__name__) for part in module.modules()):
