@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from skelbbc.core.errors import DataError
 from skelbbc.datasets import export, open_data
 from skelbbc.datasets.entries import Entry, scan
-from skelbbc.datasets.named import hdm05
+from skelbbc.datasets.named import hdm05, sbu
 from skelbbc.datasets.reader import Reader
 
 CARTWHEEL = "hdm05/HDM_bd_cartwheelLHandStart1Reps_001_120.bvh.xz"
@@ -109,8 +109,8 @@ def test_sbu(unpacked):
         0.429, abs=0.01
     )
     assert np.median(clips[..., 0, 1] - clips[..., 11, 1]) > 1.2  # heads above feet
-    folds = [opened(unpacked("sbu/skeletons.tar.xz"), split=f"fold{n}").splits == 2 for n in range(1, 6)]
-    assert (np.sum(folds, 0) == 1).all()
+    assert sorted(pair for fold in sbu.FOLDS.values() for pair in fold) == sorted(set(store.subjects))
+    assert set(store.subjects[store.splits == 2]) == set(sbu.FOLDS["fold1"])
 
 
 @pytest.mark.parametrize("name", DIALECTS)
