@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -47,8 +48,8 @@ def find_labels(where: object, entries: Sequence[Entry], options: DataOptions) -
     for role in ("label", "subject"):
         spelt: dict[str, str] = {}
         for name in dict.fromkeys(getattr(span, role) for spans in labels.spans.values() for span in spans):
-            if (other := spelt.setdefault(name.casefold(), name)) != name:
-                raise DataError(f"{manifest or where}: the {role}s '{other}' and '{name}' differ only in case.")
+            if (other := spelt.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
+                raise DataError(f"{manifest or where}: the {role}s '{other}' and '{name}' differ only in case or form.")
     return labels
 
 

@@ -38,8 +38,8 @@ def load(path: Entry) -> Skeleton:
     limits.check(path, len(joints), limits.JOINTS, "joints")
 
     def number(joint: Any) -> int:
-        if joint in joints or (type(joint) is int and 0 <= joint < len(joints)):
-            return joint if isinstance(joint, int) else joints.index(joint)
+        if joint in joints or joint in range(len(joints)):
+            return joints.index(joint) if joint in joints else int(joint)
         raise DataError(f"{joint!r} is neither one of its joints nor a number from 0 to {len(joints) - 1}.")
 
     try:

@@ -67,6 +67,7 @@ FORMS = {
     "ids.csv": long_table(CLIP, range(25)).replace("joint", "id"),
     "tracks.csv": "\n".join(f"{row},{n // 4 if n else 'track_id'}" for n, row in enumerate(WIDE.splitlines())),
     "padded.npy": np.pad(CLIP, [(0, 50), (0, 0), (0, 0)]),
+    "units.csv": WIDE.replace("\n", "\n,(m)" + "," * 74 + "\n", 1),
     "minus.csv": long_table(CLIP, NTU.joints).replace("-", "−"),
     "windows.CSV": "\ufeff" + WIDE.replace("\n", " \r\n") + "\r\n\r\n",
     "tabs.tsv": WIDE.replace(",", "\t"),
@@ -136,7 +137,7 @@ def test_blanks_are_interpolated_and_counted_and_missing_frames_are_absence(tmp_
     assert store.lost.tolist() == [2]
 
 
-@pytest.mark.parametrize("tree", [{"parents": ["b", None, "b"]}, {"edges": [[0, 1], [2, 1]], "center": "b"}])
+@pytest.mark.parametrize("tree", [{"parents": ["b", None, "b"]}, {"edges": [[0, 1.0], [2, 1]], "center": "b"}])
 def test_a_skeleton_from_json(tmp_path, tree):
     write(tmp_path / "clips" / "a" / "1.npy", CLIP[:, [3, 0, 15]])
     file = write(tmp_path / "mine.json", json.dumps({"joints": ["a", "b", "c"], **tree}))

@@ -82,6 +82,7 @@ def _bare(source: object, rows: list[Row], hints: Hints) -> Recording:
 
 def _headed(source: object, header: Header, cells: list[str], rows: list[Row]) -> Recording:
     rows = [(line, trimmed(row, len(cells))) for line, row in rows]
+    rows = rows[1:] if rows and not any(map(is_number, rows[0][1])) else rows  # a row of units
     if not rows:
         raise DataError(f"{source}: there are no rows below the header.")
     check_width(source, rows, len(cells))
