@@ -58,7 +58,7 @@ def main() -> int:
     if arguments.action == "demo":
         return subprocess.run([python.with_name("skelbbc"), "demo", *others]).returncode
     if arguments.action == "test":
-        command = [python, "-m", "pytest", "-n", "auto", "--maxprocesses", "4", "--dist", "loadfile", *others]
+        command = [str(python), "-m", "pytest", "-n", "auto", "--maxprocesses", "4", "--dist", "loadfile", *others]
         return subprocess.run(command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode
     print(f"Installed. The command is {python.with_name('skelbbc')}", file=sys.stderr)
     return 0
