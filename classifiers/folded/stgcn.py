@@ -7,14 +7,14 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from skelbbc.classifiers.folded import fourier
-from skelbbc.classifiers.folded.layers import Constants, Map, merged
+from skelbbc.classifiers.folded.layers import Constants, Map, merged, scale_and_shift
 from skelbbc.classifiers.folded.network import FoldedGraphNetwork
 
 
 class Block(Constants):
     def __init__(self, plain: Any, graph: Tensor) -> None:
         conv, (before, _, temporal, after, _) = plain.gcn.conv, plain.tcn
-        scale = before.weight.double() / (before.running_var.double() + before.eps).sqrt()
+        scale, _ = scale_and_shift(before)
         table = graph.sum(1).T @ conv.bias.double().view(3, -1)
         taps, bias = merged(temporal, after)
         super().__init__(

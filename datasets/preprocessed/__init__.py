@@ -40,9 +40,13 @@ def companions(file: Path) -> list[Path]:
     return [path for path in others if (path.suffix.lower() == ".npz") == (file.suffix.lower() == ".npz")]
 
 
+def _holds_npy_set(entries: Sequence[Entry]) -> bool:
+    return any(entry.suffix == ".npy" and padded.NPY.fullmatch(entry.stem) for entry in entries)
+
+
 def holds_one(entries: Sequence[Entry]) -> bool:
     """Whether these files are a preprocessed set, and not clips with a stray file among them."""
-    if any(entry.suffix == ".npy" and padded.NPY.fullmatch(entry.stem) for entry in entries):
+    if _holds_npy_set(entries):
         return True
     loose = sum(entry.suffix in CLIPS and entry.suffix not in (".txt", ".json") for entry in entries)
     whole = sum(entry.size for entry in entries if entry.suffix in _WHOLE_SETS)
@@ -50,7 +54,7 @@ def holds_one(entries: Sequence[Entry]) -> bool:
 
 
 def _read(where: Path, entries: Sequence[Entry], options: DataOptions) -> Rows:
-    if any(entry.suffix == ".npy" and padded.NPY.fullmatch(entry.stem) for entry in entries):
+    if _holds_npy_set(entries):
         return padded.read_npy_set(entries, options)
     files = [entry for entry in entries if entry.suffix in _WHOLE_SETS]
     arrays = {file: keys(file) for file in files if file.suffix == ".npz"}

@@ -14,7 +14,7 @@ from skelbbc.datasets.formats.arrays import Hints, from_array
 from skelbbc.datasets.formats.pickles import load_pickle
 from skelbbc.datasets.formats.recording import Recording
 from skelbbc.datasets.options import DataOptions
-from skelbbc.datasets.preprocessed.rows import Row, Rows, pick_split
+from skelbbc.datasets.preprocessed.rows import Row, Rows, numbered, pick_split
 
 _PART = re.compile(r"(.*?)_?(train|val|test)_?(.*)")
 
@@ -37,9 +37,7 @@ def read(file: Entry, options: DataOptions) -> Rows:
         if type(clip["label"]) is not int:
             raise DataError(f"{file}: the label of {given} is not one class number.")
         if parts is None or given in parts:
-            seen[given] += 1
-            clip_id = given if seen[given] == 1 else f"{given}#{seen[given]}"
-            rows.append(Row(file, place, clip_id, clip["label"], parts[given] if parts else ""))
+            rows.append(Row(file, place, numbered(given, seen), clip["label"], parts[given] if parts else ""))
     left = len(clips) - len(rows)
     notes = [f"{left:,} annotations are in no part of this split, and were left out."] if left else []
     return Rows("pyskl", rows, lambda row: _recording(row, clips[row.place]), name, notes=notes)

@@ -19,7 +19,7 @@ from skelbbc.datasets.formats.arrays import Hints, from_array
 from skelbbc.datasets.formats.pickles import load_pickle
 from skelbbc.datasets.formats.recording import Floats, Recording
 from skelbbc.datasets.options import DataOptions
-from skelbbc.datasets.preprocessed.rows import Row, Rows, pick_split
+from skelbbc.datasets.preprocessed.rows import Row, Rows, numbered, pick_split
 from skelbbc.datasets.preprocessed.streams import Stream
 from skelbbc.motion import NTU
 
@@ -46,8 +46,7 @@ def read_npy_set(entries: Sequence[Entry], options: DataOptions) -> Rows:
             raise DataError(f"{file}: its labels are missing. Put {part}_label.pkl beside it.")
         part = "test" if part == "val" and "test" not in parts else part
         for place, (name, label) in enumerate(_names(pickle, len(stream))):
-            seen[name] += 1
-            rows.append(Row(file, place, name if seen[name] == 1 else f"{name}#{seen[name]}", label, part))
+            rows.append(Row(file, place, numbered(name, seen), label, part))
 
     def clip(row: Row) -> Recording:
         return from_array(row, streams[row.file][row.place], Hints(order="CTVM"))

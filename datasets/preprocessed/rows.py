@@ -1,5 +1,6 @@
 """What every preprocessed set comes down to."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -31,6 +32,12 @@ class Rows:
     split: str | None = None  # which of several was taken
     classes: Sequence[str] | None = None
     notes: Sequence[str] = ()
+
+
+def numbered(name: str, seen: Counter[str]) -> str:
+    """A clip's id: its name, with `#2`, `#3`… where the name repeats. Counts the name in `seen`."""
+    seen[name] += 1
+    return name if seen[name] == 1 else f"{name}#{seen[name]}"
 
 
 def pick_split(wanted: str | None, offered: Iterable[str]) -> str:

@@ -1,11 +1,10 @@
 """The flags that describe raw data, for every command that can prepare it."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-F = TypeVar("F", bound=Callable[..., Any])
+from skelbbc.cli.options import F
 
 _SKELETONS = "ntu, kinect-v1, utd-mhad, hdm05, sbu, coco-17, openpose-18, openpose-25, mediapipe-33, h36m or smpl"
 _FLAGS: dict[str, tuple[str, Any, str]] = {

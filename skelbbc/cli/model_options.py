@@ -1,14 +1,12 @@
 """The flags that describe a user's own model."""
 
 import json
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from skelbbc.cli import options
-
-F = TypeVar("F", bound=Callable[..., Any])
+from skelbbc.cli.options import F
 
 _FLAGS = [
     click.option(

@@ -78,7 +78,8 @@ def _check_pipeline(weights: Path, name: str, store: Store) -> None:
 def settle_own(
     name: str, store: Store, weights: Sequence[Path], interface: Interface, device: torch.device
 ) -> tuple[Settings, Built]:
-    problem, module = Problem.of(store), _own_module(name, Problem.of(store), interface, weights)
+    problem = Problem.of(store)
+    module = _own_module(name, problem, interface, weights)
     batch = store.batch(np.linspace(0, len(store) - 1, 5).astype(int))
     own = classifiers.wrap(module.to(device), problem, batch, interface, _short(name))
     settings = {"interface": json.loads(json.dumps(asdict(own.interface))), "unsquash": own.unsquash}
