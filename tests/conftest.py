@@ -24,6 +24,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """No test depends on which ran before it."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Finds a file of real data or golden outputs, which the repository does not hold."""

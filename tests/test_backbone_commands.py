@@ -88,7 +88,9 @@ def test_an_export_that_differs_is_not_kept(raw, monkeypatch):
 
 
 def test_an_official_checkpoint_needs_its_pipeline(raw):
-    torch.save(classifiers.create("ctrgcn", NTU, 120).state_dict(), "official.pt")
+    weights = classifiers.create("ctrgcn", NTU, 120).state_dict()
+    weights["fc.weight"] /= 1000  # untrained logits are in the thousands, where rounding shows in the probabilities
+    torch.save(weights, "official.pt")
     command = "train", "--classifier", "ctrgcn", "--weights", "official.pt", "--defense", "none", "--data", "ntu120"
     for flags, message in (([], "the default pipeline"), (["--pipeline", "ctrgcn", "--frames", 30], "--frames 30")):
         call("data", "prepare", "ntu120", "raw", *flags)
