@@ -1,11 +1,9 @@
 """Stick figures on a floor, drawn large and reduced so that their edges are smooth."""
 
-import re
-from collections.abc import Sequence
-
 import numpy as np
 from PIL import Image, ImageDraw
 
+from skelbbc.motion.parts import sides
 from skelbbc.motion.skeleton import Skeleton
 from skelbbc.viz.camera import Camera
 
@@ -21,19 +19,6 @@ LIMBS: tuple[dict[str, Colour], ...] = (
     {"left": (16, 160, 140), "right": (196, 82, 160), "": (112, 104, 128)},
 )
 _ZOOM = 3
-_LEFT = re.compile(r"left|(?<![a-z])l|l$")
-
-
-def sides(joints: Sequence[str]) -> list[str]:
-    """'left', 'right' or '' for each joint. Names such as `lfemur` have a side if the opposite name is there too."""
-    names = [joint.lower() for joint in joints]
-    found = {name: side for name in names for side in ("left", "right") if re.search(f"(?<![a-z]){side}", name)}
-    for name in names:
-        for mark in _LEFT.finditer(name):
-            opposite = name[: mark.start()] + ("right" if mark[0] == "left" else "r") + name[mark.end() :]
-            if opposite in names:
-                found |= {name: "left", opposite: "right"}
-    return [found.get(name, "") for name in names]
 
 
 def present(poses: np.ndarray) -> np.ndarray:
