@@ -1,6 +1,7 @@
 """An attack's results on disk: a folder of immutable HDF5 shards, one for each finished batch."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,9 +54,13 @@ class ResultFolder:
 
     def read(self, *, adversarial: bool = True) -> AttackResult:
         """All results, in no particular order. Without `adversarial`, that column is left empty."""
-        if not self.shards:
+        return AttackResult.join(list(self.parts(adversarial=adversarial)))
+
+    def parts(self, *, adversarial: bool = True) -> Iterator[AttackResult]:
+        """The rows of `read` in the same order, one shard at a time."""
+        if not (shards := self.shards):
             raise DataError(f"{self.path}: holds no results. Run the attack again.")
-        return AttackResult.join([_read_shard(shard, adversarial) for shard in self.shards])
+        return (_read_shard(shard, adversarial) for shard in shards)
 
     def adversary(self, example: str) -> Tensor:
         """One example's adversarial input, without loading the others."""

@@ -1,5 +1,6 @@
 """Preparing a new recording as a store's clips were prepared, without the store."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,9 @@ from skelbbc.datasets import conventions, limits
 from skelbbc.datasets.entries import CLIPS, Entry
 from skelbbc.datasets.formats import kinect
 from skelbbc.datasets.formats.arrays import Hints
+from skelbbc.datasets.formats.bvh import person_files
+from skelbbc.datasets.formats.kinect_writing import stated_fps
+from skelbbc.datasets.formats.recording import Floats, Recording
 from skelbbc.datasets.named import hdm05, sbu
 from skelbbc.datasets.options import DataOptions
 from skelbbc.datasets.pipelines import PIPELINES, pipeline_for, unmoved
@@ -44,6 +48,20 @@ def preparation_of(store: Store) -> dict[str, Any]:
         "fps": about.fps,
         "seconds": {"median": float(np.median(seconds)), "max": float(seconds.max())},
     }
+
+
+def _with_partners(entry: Entry, recording: Recording, read: Reader, persons: int) -> Recording:
+    """NAME.p1.bvh, NAME.p2.bvh… are the persons of one clip, if they have the same joints and frames."""
+    match = re.fullmatch(r"(.+)\.p\d+", entry.stem)
+    names = person_files(match[1], list(range(persons))) if match else []
+    if entry.name not in names:
+        return recording
+    found = [
+        recording if n == entry.name else read(Entry.of(entry.root / n)) for n in names if (entry.root / n).is_file()
+    ]
+    if any((other.names, other.joints.shape) != (recording.names, recording.joints.shape) for other in found):
+        return recording
+    return replace(recording, joints=np.concatenate([other.joints for other in found]))
 
 
 class Preparation:
@@ -119,6 +137,11 @@ class Preparation:
                 raise errors[0]
             yield Window(start, end, clip)
 
+    def placed(self, poses: Poses) -> Floats:
+        """The joints of a short recording, centred and turned."""
+        poses = next(hdm05.windows(poses, 1))[1] if self.published else poses
+        return self.shaper.placed(self._as_preprocessed(poses))[0]
+
     def _as_preprocessed(self, poses: Poses) -> Poses:
         """MS-G3D's files had every frame centred before they were placed our way."""
         if self.rules != "msg3d" or not self.is_ntu or self.options.pipeline == "msg3d" or not poses.present[0].any():
@@ -132,13 +155,17 @@ class Preparation:
         if self.is_ntu and entry.suffix == ".skeleton" and not whole:
             own_rule = self.rules == "ntu" or options.pipeline not in (None, "default")
             pipeline = pipeline_for(options) if own_rule else PIPELINES[self.rules.replace("pyskl", "sgn")]
-            joints = pipeline.choose(entry, kinect.read_bodies(entry, entry.read()))
-            return complete(entry, joints, NTU), options.fps or kinect.FPS
+            joints = pipeline.choose(entry, kinect.read_bodies(entry, data := entry.read()))
+            return complete(entry, joints, NTU), self._fps(stated_fps(data), kinect.FPS)
         if self.rules in ("hdm05", "smart") and entry.suffix in (".amc", ".bvh"):
-            return hdm05.poses_of(entry, recording := read(entry)), options.fps or recording.fps or 120
+            recording = read(entry)
+            if entry.suffix == ".amc" or set(recording.names or ()) != set(skeleton.joints):  # else it is an export
+                return hdm05.poses_of(entry, recording), options.fps or recording.fps or 120
         if self.rules == "sbu" and entry.suffix == ".txt":
             return sbu.poses_of(entry), options.fps or sbu.FPS
         ((_, recording),) = conventions.sample([entry], read)
+        if entry.suffix == ".bvh" and self.shape[0] > 1:
+            recording = _with_partners(entry, recording, read, self.shape[0])
         if self.rules == "utd-mhad" and entry.suffix == ".mat":
             options = replace(options, up=options.up or "y")
         convention = conventions.infer([(entry, recording)], options, skeleton)
@@ -150,7 +177,15 @@ class Preparation:
         if self.needs_scores and not convention.scored:
             raise DataError(f"{entry}: has no keypoint scores, but the model takes them.")
         convention = replace(convention, scored=self.record["has_scores"])
-        return convention.poses(entry, recording), options.fps or recording.fps or self.record["fps"]
+        resampled = recording.fps if recording.joints.shape[1] == self.shape[1] else None
+        resampled = stated_fps(entry.read()) if entry.suffix == ".skeleton" else resampled
+        return convention.poses(entry, recording), self._fps(resampled, recording.fps or self.record["fps"])
+
+    def _fps(self, resampled: float | None, usual: float) -> float:
+        """The rate that an exported clip states holds against the --fps of the training files."""
+        if resampled and self.options.fps in (None, self.record["fps"]):
+            return resampled
+        return self.options.fps or usual
 
     def batch(self, clips: list[Clip]) -> Batch:
         """As a store would give them. The labels mean nothing."""

@@ -104,7 +104,7 @@ def _hierarchy(source: object, rows: list[Row]) -> list[_Joint]:
 
 
 def format_bvh(joints: Floats, skeleton: Skeleton, fps: float) -> str:
-    """One person's (frames, joints, 3) as BVH, with the first pose as the rest pose.
+    """One person's (frames, joints, 3) as BVH, with the first pose that is not all zeros as the rest pose.
 
     Rotations aim each joint at its first child. Measured bones change length, so every joint has position channels too.
     """
@@ -112,7 +112,8 @@ def format_bvh(joints: Floats, skeleton: Skeleton, fps: float) -> str:
     children = [np.flatnonzero(parents == joint).tolist() for joint in range(len(parents))]
     bones = joints - np.where(parents[:, None] >= 0, joints[:, parents], 0)
     aims = bones[:, [next(iter(below), joint) for joint, below in enumerate(children)]]
-    turned = shortest_turn(aims[0], aims)
+    rest = joints.any((1, 2)).argmax()
+    turned = shortest_turn(aims[rest], aims)
     above = np.where(parents[:, None, None] >= 0, turned[:, parents], np.eye(3)).swapaxes(-1, -2)
     angles = _angles(above @ turned)
     offsets = (above @ bones[..., None])[..., 0]
@@ -121,7 +122,7 @@ def format_bvh(joints: Floats, skeleton: Skeleton, fps: float) -> str:
     def describe(joint: int, indent: str) -> None:
         order.append(joint)
         name = re.sub(r"[\s{}]+", "_", skeleton.joints[joint])
-        offset = " ".join(f"{value:.6f}" for value in offsets[0, joint] * (joint != root))
+        offset = " ".join(f"{value:.6f}" for value in offsets[rest, joint] * (joint != root))
         lines.extend([f"{indent}{'ROOT' if joint == root else 'JOINT'} {name}", f"{indent}{{"])
         lines.append(f"{indent}\tOFFSET {offset}")
         lines.append(f"{indent}\tCHANNELS 6 Xposition Yposition Zposition Zrotation Xrotation Yrotation")
@@ -134,7 +135,12 @@ def format_bvh(joints: Floats, skeleton: Skeleton, fps: float) -> str:
     describe(root, "")
     values = np.concatenate([offsets, angles], -1)[:, order].reshape(len(joints), -1)
     lines += ["MOTION", f"Frames: {len(values)}", f"Frame Time: {1 / fps:.8f}"]
-    return "\n".join([*lines, *(" ".join(map("{:.6f}".format, row)) for row in values.tolist()), ""])
+    return "\n".join([*lines, *(" ".join(map("{:.8f}".format, row)) for row in values.tolist()), ""])
+
+
+def person_files(stem: str, persons: list[int]) -> list[str]:
+    """A BVH file has one body, so several persons get one each."""
+    return [f"{stem}{f'.p{person + 1}' * (len(persons) > 1)}.bvh" for person in persons]
 
 
 def _angles(matrices: Floats) -> Floats:

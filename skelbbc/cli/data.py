@@ -126,13 +126,13 @@ def info(source: str, as_json: bool, **job: Any) -> None:
 @data.command()
 @click.argument("source", metavar="NAME|PATH")
 @click.option("--out", type=options.PATH, required=True, help="A new .npz file, or a new folder.")
-@click.option("--format", metavar="bvh|csv|npz", help="[default: npz, if --out ends so]")
+@click.option("--format", metavar="bvh|csv|npz|skeleton", help="[default: npz, if --out ends so]")
 @click.option("--on", type=click.Choice(["train", "val", "test"]), help="One split.  [default: all]")
 @click.option("--limit", type=options.COUNT, help="Take a class-balanced subset of this many clips.")
 @click.option("--clip", "clips", multiple=True, metavar="ID", help="A clip to take. Repeatable.")
 @options.as_json
 def export(source: str, as_json: bool, **job: Any) -> None:
-    """Write the stored clips as BVH, CSV or NPZ."""
+    """Write the stored clips as BVH, CSV, NPZ or NTU's .skeleton."""
     from skelbbc import datasets
 
     document = datasets.export(datasets.open_data(source), **job)

@@ -1,9 +1,21 @@
+from pathlib import Path
 from typing import Any
 
 import click
 
 from skelbbc.cli import options, output
 from skelbbc.cli.output import Document
+from skelbbc.core.errors import choose
+
+_MODELS, _CLIPS = ("pt2", "onnx", "torch", "torch.export"), ("npz", "bvh", "skeleton", "csv")
+_FOR_CLIPS = {
+    "attack": "--attack",
+    "limit": "--limit",
+    "everything": "--all",
+    "as_stored": "--as-stored",
+    "batch_size": "--batch-size",
+}
+_LOST_SHOWN = 20
 
 
 def _show(document: Document) -> None:
@@ -13,19 +25,63 @@ def _show(document: Document) -> None:
     click.echo("On {checked} test clips they differ from {model}'s by at most {difference:.1e}.".format(**document))
 
 
+def _show_adversaries(document: Document) -> None:
+    click.echo("Wrote {clips:,} clips from {attack} on {model} to {out}".format(**document))
+    counts = (
+        "Read back, {still_fool:,} of {fooled:,} adversaries still fool {model}, and {no_longer_fool:,} no longer do."
+    )
+    click.echo(counts.format(**document))
+    if others := document["clips"] - document["fooled"]:
+        click.echo(f"On the other {others:,} clips the attack had failed.")
+    if document["anchored"]:
+        click.echo(
+            f"In {document['anchored']:,} that still do, the coordinates by which reading centres and turns a clip "
+            "have their clean values. --as-stored leaves them as attacked."
+        )
+    lost = [clip for clip in document["adversaries"] if clip["success"] and not clip["fools"]]
+    rows = [(clip["id"], clip["label"], clip["prediction"], clip["read_back"] or "-") for clip in lost[:_LOST_SHOWN]]
+    if rows:
+        click.echo()
+        output.table(("No longer fools", "Class", "As attacked", "Read back"), rows, left=4)
+    if len(lost) > _LOST_SHOWN:
+        click.echo(f"… and {len(lost) - _LOST_SHOWN:,} more, which --json and manifest.csv list.")
+    if odd := [clip for clip in document["adversaries"] if clip["problem"]]:
+        click.echo(f"Warning: {len(odd):,} do not read back as one clip, such as {odd[0]['id']}: {odd[0]['problem']}")
+
+
 @click.command()
 @options.run
-@click.option("--model", metavar="NAME", help="[default: the newest]")
+@click.option("--model", metavar="NAME", help="[default: the newest; for adversaries, the last one attacked]")
 @click.option(
-    "--format", metavar="pt2|onnx", help="For torch.export.load, or ONNX.  [default: as --out ends, else pt2]"
+    "--format",
+    metavar="NAME",
+    help="The model as pt2 (for torch.export.load) or onnx, or the adversaries as npz, bvh, skeleton or csv.  "
+    "[default: as --out ends, else pt2]",
 )
 @click.option("--out", type=options.PATH, help="A file or a folder.  [default: the model's folder in the run]")
+@click.option("--attack", metavar="NAME", help="Whose adversaries to write.  [default: the newest attack's]")
+@click.option("--limit", type=options.COUNT, help="Take a class-balanced subset of this many adversaries.")
+@click.option("--all", "everything", is_flag=True, help="Also failed attempts, and clips that were wrong before.")
+@click.option("--as-stored", is_flag=True, help="Change no coordinate to help an adversary survive reading.")
 @options.moved_data
 @options.own_code
+@options.device
+@options.batch_size
 @options.as_json
-def export(as_json: bool, **job: Any) -> None:
-    """Write a model as one file that runs without skelbbc, checked against the original."""
+def export(as_json: bool, device: str, **job: Any) -> None:
+    """Write a model as one file that runs without skelbbc, or an attack's adversarial clips. Both are read back and
+    checked."""
     from skelbbc import runs
 
+    format = job["format"] or ("npz" if Path(job["out"] or "").suffix.lower() == ".npz" else "pt2")
+    of_clips = choose("format", format.lower().lstrip("."), {name: name in _CLIPS for name in (*_MODELS, *_CLIPS)})
+    given = {name: value for name in _FOR_CLIPS if (value := job.pop(name))}
+    if not of_clips and (flags := [_FOR_CLIPS[name] for name in given] + ["--device"] * (device != "auto")):
+        raise click.UsageError(f"{flags[0]} is for adversaries. Give --format npz, bvh, skeleton or csv.")
     with options.opened(job):
-        output.emit(runs.export(**job), as_json, _show)
+        if of_clips:
+            anchor = not given.pop("as_stored", False)
+            document = runs.export_adversaries(**job, **given, anchor=anchor, device=device)
+            output.emit(document, as_json, _show_adversaries)
+        else:
+            output.emit(runs.export(**job), as_json, _show)

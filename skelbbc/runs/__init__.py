@@ -1,5 +1,6 @@
 """Run folders, and the workflows behind the commands. Each workflow returns the document that `--json` prints."""
 
+from skelbbc.runs.adversaries import export_adversaries
 from skelbbc.runs.attacking import attack
 from skelbbc.runs.defending import defend
 from skelbbc.runs.demonstration import demo
@@ -17,6 +18,7 @@ __all__ = [
     "defend",
     "demo",
     "export",
+    "export_adversaries",
     "load_model",
     "overview",
     "predict",
