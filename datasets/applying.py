@@ -99,7 +99,9 @@ class Preparation:
                 f"{path}: give files of one recording each, such as {' '.join(sorted({*CLIPS} - {'.c3d'}))}."
             )
         poses, fps = self._read(entry, whole=False)
-        if self.published:
+        if self.published and self._is_window(poses):
+            cuts = [(0, len(poses), poses)]
+        elif self.published:
             step = max(1, round(fps / hdm05.WINDOW_FPS))
             cuts = [
                 (n * step, min(len(poses), (n + hdm05.WINDOW) * step), part) for n, part in hdm05.windows(poses, step)
@@ -116,6 +118,11 @@ class Preparation:
             starts = dict.fromkeys([*range(0, last, window[1]), last])  # the last one ends with the recording
             cuts = [(n, min(len(poses), n + window[0]), poses[n : n + window[0]]) for n in starts]
         return fps, self._clips(entry, cuts)
+
+    def _is_window(self, poses: Poses) -> bool:
+        """Whether it has a stored clip's frames, each centred already. Turning those again would change them."""
+        centres = poses.joints[:, :, self.domain.skeleton.center]
+        return len(poses) == self.shape[1] and bool(np.abs(centres).mean() < self.domain.body_height / 30)
 
     def _window(self, frames: int, fps: float) -> tuple[int, int]:
         seconds = self.record["seconds"]
@@ -138,8 +145,7 @@ class Preparation:
             yield Window(start, end, clip)
 
     def placed(self, poses: Poses) -> Floats:
-        """The joints of a short recording, centred and turned."""
-        poses = next(hdm05.windows(poses, 1))[1] if self.published else poses
+        """The joints of one clip, centred and turned."""
         return self.shaper.placed(self._as_preprocessed(poses))[0]
 
     def _as_preprocessed(self, poses: Poses) -> Poses:
@@ -166,7 +172,8 @@ class Preparation:
         ((_, recording),) = conventions.sample([entry], read)
         if entry.suffix == ".bvh" and self.shape[0] > 1:
             recording = _with_partners(entry, recording, read, self.shape[0])
-        if self.rules == "utd-mhad" and entry.suffix == ".mat":
+        resampled = self._exported_fps(entry, recording)
+        if resampled or (self.rules == "utd-mhad" and entry.suffix == ".mat"):  # no guess, which fails on one who lies
             options = replace(options, up=options.up or "y")
         convention = conventions.infer([(entry, recording)], options, skeleton)
         if (convention.axes, convention.units) != (self.shape[3], self.domain.units):
@@ -177,9 +184,17 @@ class Preparation:
         if self.needs_scores and not convention.scored:
             raise DataError(f"{entry}: has no keypoint scores, but the model takes them.")
         convention = replace(convention, scored=self.record["has_scores"])
-        resampled = recording.fps if recording.joints.shape[1] == self.shape[1] else None
-        resampled = stated_fps(entry.read()) if entry.suffix == ".skeleton" else resampled
         return convention.poses(entry, recording), self._fps(resampled, recording.fps or self.record["fps"])
+
+    def _exported_fps(self, entry: Entry, recording: Recording) -> float | None:
+        """The frame rate of a file that has the form of an exported clip."""
+        if entry.suffix == ".skeleton":
+            return stated_fps(entry.read())
+        if entry.suffix not in (".csv", ".bvh") or recording.joints.shape[1:3] != tuple(self.shape[1:3]):
+            return None
+        data = entry.read()
+        ours = data.startswith(b"frame,time,person,") or data.count(b"CHANNELS 6") == self.shape[2]
+        return recording.fps if ours else None
 
     def _fps(self, resampled: float | None, usual: float) -> float:
         """The rate that an exported clip states holds against the --fps of the training files."""

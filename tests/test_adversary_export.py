@@ -182,6 +182,13 @@ def test_two_persons_read_back_under_each_pipeline(own_home, pipeline, format):
     assert_reads_back(ntu_store(pipeline=pipeline), 1, format)
 
 
+@pytest.mark.parametrize("format", ["bvh", "csv"])
+def test_someone_who_lies_is_not_stood_up(own_home, format):
+    write_ntu(Path("raw"), (ID, 0, actor(20)[..., [0, 2, 1]]))
+
+    assert_reads_back(prepare("ntu60", Path("raw"), DataOptions(align=False)), 0, format)
+
+
 def test_normalised_keypoints_read_back_with_their_scores():
     scores = np.linspace(0.2, 1, 17)
     write(Path("mine/a/b.npy"), np.dstack([keypoints() / [640, 480], np.tile(scores, (20, 1))]))
@@ -191,6 +198,15 @@ def test_normalised_keypoints_read_back_with_their_scores():
     assert_reads_back(store, 0, "bvh")
     refused = call("data", "export", store.path, "--format", "skeleton", "--out", "out", status=2)
     assert "holds NTU's 25 joints" in refused.stderr
+
+
+@pytest.mark.parametrize("split", ["actor", "published"])
+def test_hdm05_reads_back_from_bvh(own_home, unpacked, split):
+    cuts = unpacked("hdm05/cuts_amc.tar.xz")
+    for path in [*cuts.rglob("*.asf"), *sorted(cuts.rglob("*.amc"))[:4]]:
+        write(Path("raw", path.name), path.read_bytes())
+
+    assert_reads_back(prepare("hdm05", Path("raw"), DataOptions(split=split), workers=1), 0, "bvh")
 
 
 def test_a_store_exports_to_skeleton_files_that_keep_their_names_and_places(own_home):
