@@ -1,0 +1,87 @@
+"""Fills the report's templates, and inlines its style and script."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from functools import cache
+from importlib import resources
+from pathlib import Path
+
+import jinja2
+
+from skelbbc import __version__
+from skelbbc.core.files import atomic
+from skelbbc.motion.skeleton import Skeleton
+from skelbbc.viz import tables
+from skelbbc.viz.report import plots
+from skelbbc.viz.report.examples import Example, packed
+from skelbbc.viz.tables import Document
+
+
+def write_report(
+    path: str | Path, document: Document, examples: Sequence[Example] = (), skeleton: Skeleton | None = None
+) -> Path:
+    """Write the evaluation `document` as one HTML file, with a viewer for the `examples`."""
+    style = _asset("report.css")
+    script = _asset("print.js") + (_asset("viewer.js") if examples else "")
+    policy = f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; base-uri 'none'"
+    unit, factor = tables.display_unit(document)
+    page = _templates().get_template("page.html")
+    text = page.render(
+        document=document,
+        models=document["models"],
+        scope=tables.scope(document),
+        unit=unit,
+        factor=factor,
+        curves=plots.curves(document),
+        histogram=plots.histogram(document),
+        classes=_weakest_first(document),
+        examples=examples,
+        clips=packed(examples, skeleton) | {"unit": unit, "factor": factor},
+        policy=f"{policy}; form-action 'none'",
+        style=style,
+        script=script,
+        version=__version__,
+    )
+    with atomic(Path(path)) as partial:
+        partial.write_bytes(text.encode(errors="replace"))
+    return Path(path)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {each.__name__: each for each in (tables.percent, tables.span, tables.rounded, tables.alarms)}
+    templates.filters |= {"across": _across, "thousands": "{:,}".format}
+    return templates
+
+
+def _asset(name: str) -> str:
+    return (resources.files("skelbbc.viz.report") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+def _across(models: Document, field: str, key: str) -> list[dict[str, Document]]:
+    """The entries of each model's list `field`, regrouped: one row for each `key`, with its entries by model."""
+    rows: dict[str, dict[str, Document]] = {}
+    for name, model in models.items():
+        for entry in model[field]:
+            rows.setdefault(entry[key], {})[name] = entry
+    return list(rows.values())
+
+
+def _weakest_first(document: Document) -> list[dict[str, Document]]:
+    def strength(row: dict[str, Document]) -> float:
+        recalls = [entry["robust_recall"] for entry in row.values() if entry["robust_recall"] is not None]
+        return sum(recalls) / len(recalls) if recalls else 2
+
+    return sorted(_across(document["models"], "per_class", "class"), key=strength)
