@@ -192,7 +192,7 @@ def _tex(text: str) -> str:
     def character(mark: str) -> str:
         if mark in _TEX or mark.isascii():
             return _TEX.get(mark, mark)
-        base, *accents = unicodedata.normalize("NFD", mark)
+        base, *accents = list(unicodedata.normalize("NFD", mark))
         if base.isascii() and len(accents) == 1 and accents[0] in _TEX_ACCENTS:
             return f"\\{_TEX_ACCENTS[accents[0]]}{{{base}}}"
         return f"{{[U+{ord(mark):04X}]}}"

@@ -60,7 +60,7 @@ def packed(examples: Sequence[Example], skeleton: Skeleton | None) -> dict[str, 
 def _clip(example: Example) -> dict[str, Any]:
     """The change travels apart from the pose, so that it keeps its own precision however small it is."""
     clean, moved = (np.asarray(clip, dtype=np.float64) for clip in (example.clean, example.adversarial))
-    drawable = (np.isfinite(clean) & np.isfinite(moved)).all((2, 3)) & clean.any((2, 3))
+    drawable = np.asarray(np.isfinite(moved - clean).all((2, 3)) & clean.any((2, 3)))
     clean, moved = (np.where(drawable[..., None, None], clip, 0)[drawable.any(1)] for clip in (clean, moved))
     return {"shape": clean.shape, "fps": float(example.fps), "clean": _floats(clean), "change": _floats(moved - clean)}
 

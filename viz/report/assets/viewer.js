@@ -47,8 +47,8 @@ function framing(poses) {
 function project([x, y, z]) {
   if (clip.flat) return [x, -y, 0];
   const angle = $("angle").valueAsNumber * Math.PI / 180, sin = Math.sin(angle), cos = Math.cos(angle);
-  const away = z * cos + x * sin;
-  return [z * sin - x * cos, -y * Math.cos(ELEVATION) - away * Math.sin(ELEVATION), away];
+  const away = z * cos - x * sin;
+  return [-x * cos - z * sin, -y * Math.cos(ELEVATION) - away * Math.sin(ELEVATION), away];
 }
 
 function place({ at, by }, factor) {
@@ -109,7 +109,7 @@ function draw() {
   $("exaggerated").textContent = `change magnified ${times}`;
   const largest = Number((data.factor * largestChange(poses.flat())).toPrecision(3));
   $("change").textContent = poses.length
-    ? `Largest change of a coordinate in this frame: ${largest} ${data.unit}`
+    ? `Largest change of a coordinate in this frame: ${largest}\u00a0${data.unit}`
     : "Nobody is in this frame";
   $("colours").textContent = [
     data.sides.includes("left") && "Left is blue, right is orange.",
