@@ -1,5 +1,10 @@
-"""GIFs are checked by reading their pixels back."""
+"""Pictures are checked by reading them back."""
 
+import re
+import zlib
+from xml.etree import ElementTree
+
+import matplotlib
 import numpy as np
 import pytest
 from PIL import Image, ImageSequence
@@ -7,9 +12,10 @@ from scipy.io import loadmat
 
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.motion.layouts import UTD_MHAD
+from skelbbc.motion.parts import sides
 from skelbbc.motion.skeleton import Skeleton
-from skelbbc.viz import Panel, write_gif
-from skelbbc.viz.figures import LIMBS, STAGE, sides
+from skelbbc.viz import Panel, write_gif, write_mp4, write_strip
+from skelbbc.viz.colours import LIMBS, STAGE, Scale, palette
 from skelbbc.viz.text import Text
 
 STICK = Skeleton("stick", ("hip", "head", "left_foot", "right_foot"), (-1, 0, 0, 0), center=0)
@@ -162,3 +168,86 @@ def test_a_real_right_hand_wave_moves_the_right_colour_in_a_small_file(film, sha
     left, right = (painted(frames, LIMBS[0][side]).any(2).argmax(1) for side in ("left", "right"))
     assert np.ptp(left) < 10 < 20 < np.ptp(right)
     assert (tmp_path / "clip.gif").stat().st_size < 8_000 * len(frames)
+
+
+LITERAL = ("<script>", "$a_b$", "=1+1", "a_b&c")
+SVG = "{http://www.w3.org/2000/svg}"
+
+
+def middle(pixels, colour):
+    return np.argwhere(painted(pixels, colour)).mean(0)
+
+
+@pytest.mark.parametrize(("facing", "turn"), [(1, 0), (-1, 0), (1, 180)])
+def test_a_person_is_seen_from_the_front_unless_the_view_is_turned(film, facing, turn):
+    ((frame,),) = pictures(film(Panel(sliding(1) * [facing, 1, facing], "A"), turn=turn)[0])
+    assert (middle(frame, LIMBS[0]["left"])[1] > middle(frame, LIMBS[0]["right"])[1]) == (turn == 0)
+
+
+def test_two_persons_in_line_are_seen_side_by_side(film):
+    ((frame,),) = pictures(film(Panel(np.concatenate([sliding(1), sliding(1) + np.array([-1, 0, 1.6])]), "A"))[0])
+    first, second = (np.flatnonzero(painted(frame, limbs["left"]).any(0)) for limbs in LIMBS)
+    assert np.abs(first[:, None] - second).min() > 100
+
+
+def test_the_camera_follows_a_journey_that_would_make_the_person_tiny(film):
+    (picture,) = pictures(film(Panel(sliding(distance=100), "Far"), fps=0.1)[0])
+    assert (painted(picture, LIMBS[0]["left"]).any(2).sum(1) > 30).all()
+
+
+def test_a_displaced_joint_has_the_colour_that_the_scale_shows_for_its_size(film):
+    sizes = np.array([[[0, 0, 20, 0], [0, 0, 10, 0]]], dtype=float)
+    frames, _ = film(Panel(sliding(2, distance=0), "A", displacement=sizes))
+    (picture,) = pictures(frames)
+    warm = frames[0, ..., 0] - frames[0, ..., 2] > 30
+    row = warm.sum(1).argmax()
+    bar = frames[0, row, warm[row]]
+    knee = middle(picture[0], LIMBS[0][""])
+    for frame, colour in zip(picture, (bar[-1], bar[len(bar) // 2]), strict=True):
+        assert (middle(frame, colour) > knee).all()  # the left foot is low, and on our right
+    assert not painted(picture[1], bar[-1]).any()
+    assert max(len(palette(scaled)) for scaled in (False, True)) <= 256
+
+
+@pytest.mark.parametrize(
+    ("values", "ticks"),
+    [([0, 0], "0,0.2,0.4,0.6,0.8,1"), ([3, 17], "0,5,10,15,20"), ([0.03] * 999 + [9], "0,0.01,0.02,≥ 0.03")],
+)
+def test_the_scale_has_round_ticks_and_says_if_it_is_exceeded(values, ticks):
+    assert ",".join(Scale.spanning(np.array(values)).ticks) == ticks
+
+
+def test_an_svg_is_vectors_and_literal_text_whatever_matplotlib_is_set_to(tmp_path):
+    panel = Panel(sliding(11), *LITERAL[:2], displacement=np.ones((1, 11, 4)))
+    page = {"heading": LITERAL[2], "footer": f"{LITERAL[3]}\n\0\udcff走", "unit": "px"}
+    with matplotlib.rc_context({"text.usetex": True, "svg.fonttype": "path"}):
+        write_strip(tmp_path / "a.svg", [panel], STICK, frames=3, fps=10, **page)
+    root = ElementTree.parse(tmp_path / "a.svg").getroot()
+    texts = [text.text for text in root.iter(f"{SVG}text")]
+    assert {*LITERAL, "Joint displacement (px)", "\ufffd\ufffd走"} <= set(texts)
+    assert [text for text in texts if text.endswith(" s")] == ["0.00 s", "0.50 s", "1.00 s"]
+    assert not [*root.iter(f"{SVG}image"), *root.iter(f"{SVG}script")]
+
+
+def test_a_pdf_is_vectors_with_embedded_literal_text(tmp_path):
+    write_strip(tmp_path / "a.pdf", [Panel(sliding(), "$a_b$")], STICK, frames=1)
+    data = (tmp_path / "a.pdf").read_bytes()
+    streams = b"".join(zlib.decompress(found) for found in re.findall(rb">>\nstream\n(x.*?)\nendstream", data, re.S))
+    assert b"/FontFile2" in data and b"/Subtype /Image" not in data
+    assert b"<0024>" in streams and b"<005f>" in streams  # the font maps $ and _, which mathtext would have eaten
+
+
+def test_a_png_strip_has_a_figure_for_each_frame(tmp_path):
+    write_strip(tmp_path / "a.png", [Panel(sliding(9), "")], STICK, frames=3)
+    with Image.open(tmp_path / "a.png") as image:
+        columns = painted(np.array(image.convert("RGB"), dtype=np.int16), LIMBS[0]["right"]).any(0)
+    assert (np.diff(columns.astype(int)) == 1).sum() == 3
+
+
+def test_an_mp4_lasts_as_long_as_its_clip_and_keeps_its_colours(tmp_path):
+    av = pytest.importorskip("av", reason="needs the video extra")
+    write_mp4(tmp_path / "a.mp4", [Panel(sliding(5), "A")], STICK, fps=12.5)
+    with av.open(tmp_path / "a.mp4") as video:
+        frames = [frame.to_ndarray(format="rgb24").astype(np.int16) for frame in video.decode(video=0)]
+        assert (len(frames), video.duration / 1e6) == (5, pytest.approx(0.4))
+    assert middle(frames[-1], LIMBS[0]["left"])[1] < middle(frames[0], LIMBS[0]["left"])[1] - 50

@@ -1,5 +1,7 @@
 """Pictures of plain results. Nothing here computes a metric."""
 
-from skelbbc.viz.clips import Panel, write_gif
+from skelbbc.viz.clips import write_gif, write_mp4
+from skelbbc.viz.panels import Panel
+from skelbbc.viz.strips import write_strip
 
-__all__ = ["Panel", "write_gif"]
+__all__ = ["Panel", "write_gif", "write_mp4", "write_strip"]

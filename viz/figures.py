@@ -1,80 +1,74 @@
-"""Stick figures on a floor, drawn large and reduced so that their edges are smooth."""
+"""Stick figures on a floor, as shapes."""
+
+import re
+from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw
 
 from skelbbc.motion.parts import sides
 from skelbbc.motion.skeleton import Skeleton
-from skelbbc.viz.camera import Camera
+from skelbbc.viz.camera import Camera, Lens
+from skelbbc.viz.colours import COOL_LIMBS, FLOOR, GHOST, GRID, INK, LIMBS, SHADOW, STAGE, Colour, Scale, heat
+from skelbbc.viz.panels import Panel, present
+from skelbbc.viz.shapes import Drawing, Plate, strokes
 
-Colour = tuple[int, int, int]
-
-STAGE: Colour = (244, 244, 248)
-GRID: Colour = (208, 213, 223)
-SHADOW: Colour = (220, 224, 232)
-GHOST: Colour = (184, 190, 203)
-# Left, right and neutral, for the first person and the second. Further persons take them in turn.
-LIMBS: tuple[dict[str, Colour], ...] = (
-    {"left": (24, 116, 205), "right": (236, 130, 20), "": (52, 61, 80)},
-    {"left": (16, 160, 140), "right": (196, 82, 160), "": (112, 104, 128)},
-)
-_ZOOM = 3
-
-
-def present(poses: np.ndarray) -> np.ndarray:
-    """(...) for poses (..., joints, axes): an absent person is all zeros."""
-    return np.asarray(poses.any((-2, -1)))
+_SMALL = re.compile(r"finger|thumb|index|pinky|(hand|left|right)_?(middle|ring)|eye|(?<![a-z])ear|mouth")
 
 
 class Stage:
-    """Draws single frames of one skeleton through one camera."""
+    """Draws single frames of some panels, all through one camera and on one colour scale."""
 
-    def __init__(self, skeleton: Skeleton, camera: Camera) -> None:
-        self.skeleton, self.camera = skeleton, camera
-        self.sides = sides(skeleton.joints)
-        self.heads = [number for number, name in enumerate(skeleton.joints) if name.lower().endswith("head")]
-        self.stroke = float(np.clip(0.017 * camera.body * camera.scale, 2, 5.5))
-        self.floor = Image.new("RGB", (camera.size[0] * _ZOOM, camera.size[1] * _ZOOM), STAGE)
-        pen = ImageDraw.Draw(self.floor)
-        for start, end in camera.project(camera.grid):
-            _line(pen, start, end, 1, GRID)
+    def __init__(self, panels: Sequence[Panel], skeleton: Skeleton, lens: Lens, turn: float = 0.0) -> None:
+        clips = [clip for panel in panels for clip in (panel.clip, panel.ghost) if clip is not None]
+        side_of, names = sides(skeleton.joints), [name.lower() for name in skeleton.joints]
+        everyone = np.concatenate(clips, dtype=np.float64)
+        self.camera = Camera.framing(everyone, side_of, lens, pair=len(clips[0]) > 1, turn=turn)
+        sizes = [panel.displacement.ravel() for panel in panels if panel.displacement is not None]
+        self.scale = Scale.spanning(np.concatenate(sizes)) if sizes else None
+        self.colours = np.array([[limbs[side] for side in side_of] for limbs in (COOL_LIMBS if sizes else LIMBS)])
+        self.parents = np.array([joint if parent < 0 else parent for joint, parent in enumerate(skeleton.parents)])
+        stroke = float(np.clip(0.019 * self.camera.body * self.camera.scale, 2, 6))
+        self.widths = stroke * np.array([0.5 if _SMALL.search(name) else 1.0 for name in names])
+        self.dots = 1.5 * self.widths
+        if (head := _head(skeleton, side_of)) is not None:
+            self.dots[head] = 4.6 * stroke
 
-    def draw(self, poses: np.ndarray, ghosts: np.ndarray | None = None) -> Image.Image:
-        """One frame's `poses` (persons, joints, axes), in front of the faint `ghosts`."""
-        image = self.floor.copy()
-        pen = ImageDraw.Draw(image)
+    def draw(self, panel: Panel, frame: int) -> Drawing:
+        camera, poses = self.camera, panel.clip[:, frame].astype(np.float64)
+        persons, grid = np.flatnonzero(present(poses)), camera.grid(frame)
+        layers = [strokes(grid[:, 0], grid[:, 1], 1, GRID)]
         if poses.shape[-1] == 3:
-            self._silhouettes(pen, self.camera.shadow(poses[present(poses)]), SHADOW, heads=False)
-        if ghosts is not None:
-            self._silhouettes(pen, self.camera.project(ghosts[present(ghosts)]), GHOST, heads=True)
-        spots, parents = self.camera.project(poses), self.skeleton.parents
-        bones = [
-            (person, joint, parent if parent >= 0 else joint)
-            for person in np.flatnonzero(present(poses))
-            for joint, parent in enumerate(parents)
-        ]
-        for person, joint, parent in sorted(bones, key=lambda bone: -spots[bone[0], bone[1:], 2].sum()):
-            colours = LIMBS[person % len(LIMBS)]
-            _line(pen, spots[person, parent], spots[person, joint], self.stroke, colours[self.sides[joint]])
-            for end in (parent, joint):
-                _disc(pen, spots[person, end], self._radius(end), colours[self.sides[end]])
-        return image.reduce(_ZOOM)
+            layers.append(self._bones(camera.shadow(poses[persons], frame), SHADOW))
+        if panel.ghost is not None:
+            spots = camera.project(panel.ghost[present(panel.ghost[:, frame]), frame], frame)
+            layers += [self._bones(spots, GHOST), strokes(spots, spots, self.dots, GHOST)]
+        sizes = None if panel.displacement is None else panel.displacement[persons, frame]
+        layers.append(self._bodies(camera.project(poses[persons], frame), persons, sizes))
+        return Drawing([Plate.box(0, 0, *camera.size, STAGE), Plate(camera.outline(), FLOOR)], np.concatenate(layers))
 
-    def _radius(self, joint: int) -> float:
-        return self.stroke * (2.6 if joint in self.heads else 0.75)
+    def _bones(self, spots: np.ndarray, colours: np.ndarray | Colour) -> np.ndarray:
+        return strokes(spots[:, self.parents], spots, self.widths, colours)
 
-    def _silhouettes(self, pen: ImageDraw.ImageDraw, spots: np.ndarray, colour: Colour, *, heads: bool) -> None:
-        for pose in spots:
-            for joint, parent in enumerate(self.skeleton.parents):
-                _disc(pen, pose[joint], self._radius(joint) if heads else self.stroke / 2, colour)
-                if parent >= 0:
-                    _line(pen, pose[parent], pose[joint], self.stroke, colour)
-
-
-def _line(pen: ImageDraw.ImageDraw, start: np.ndarray, end: np.ndarray, width: float, colour: Colour) -> None:
-    pen.line([round(_ZOOM * value) for value in (*start[:2], *end[:2])], fill=colour, width=round(_ZOOM * width))
+    def _bodies(self, spots: np.ndarray, persons: np.ndarray, sizes: np.ndarray | None) -> np.ndarray:
+        """From back to front. A joint is in front of its own bones."""
+        colours = self.colours[persons % len(self.colours)]
+        bones = (spots[..., 2] + spots[:, self.parents, 2]) / 2
+        joints = bones.copy()
+        np.minimum.at(joints.T, self.parents, bones.T)
+        parts = [self._bones(spots, colours), strokes(spots, spots, self.dots, colours)]
+        if sizes is not None and self.scale:
+            shares = self.scale.shares(sizes)
+            widths = np.maximum(self.dots - 1.4, self.widths * (1.35 + 1.3 * np.sqrt(shares)))
+            parts += [strokes(spots, spots, widths + 1.4, INK), strokes(spots, spots, widths, heat(shares))]
+        in_front = joints - 0.1 * self.camera.body * self.camera.scale
+        depths = np.stack([bones, joints, in_front, in_front][: len(parts)], -1)
+        return np.stack(parts, 1).reshape(-1, 8)[np.argsort(-depths.ravel(), kind="stable")]
 
 
-def _disc(pen: ImageDraw.ImageDraw, spot: np.ndarray, radius: float, colour: Colour) -> None:
-    x, y, reach = (round(_ZOOM * value) for value in (spot[0], spot[1], radius))
-    pen.ellipse((x - reach, y - reach, x + reach, y + reach), fill=colour)
+def _head(skeleton: Skeleton, side_of: Sequence[str]) -> int | None:
+    """The outermost joint named so, or the one after it where a rig goes on to the top of the skull."""
+    heads = [joint for level in skeleton.levels for joint in level if skeleton.joints[joint].lower().endswith("head")]
+    if not heads or skeleton.parents[heads[-1]] < 0:
+        return heads[-1] if heads else None
+    above = [joint for joint, parent in enumerate(skeleton.parents) if parent == heads[-1]]
+    return above[0] if len(above) == 1 and not side_of[above[0]] else heads[-1]
