@@ -2,19 +2,42 @@ from typing import Any
 
 import click
 
-from skelbbc.cli import options, output
+from skelbbc.cli import data_options, options, output
+
+
+def _reading_flags(command: options.F) -> options.F:
+    for name in ("persons", "order", "image_size", "fps", "up", "units", "skeleton"):
+        metavar, kind, text = data_options._FLAGS[name]
+        click.option(f"--{name.replace('_', '-')}", metavar=metavar, type=kind, help=text)(command)
+    return command
 
 
 @click.command()
+@click.argument("files", nargs=-1, type=options.PATH, metavar="[FILE]...")
 @options.run
 @click.option("--model", "models", multiple=True, metavar="NAME", help="Repeatable.  [default: the last one attacked]")
+@click.option("--attack", metavar="NAME", help="The newest result of this attack.  [default: of any]")
 @click.option("--clip", "clips", multiple=True, metavar="ID", help="Repeatable.  [default: a success of median size]")
 @click.option("--limit", type=options.COUNT, default=1, help="How many clips to draw.  [default: 1]")
-@click.option("--out", type=options.PATH, help="A folder, or a .gif file.  [default: renders/ in the run]")
+@click.option("--magnify", type=float, default=1.0, metavar="N", help="Draw the perturbation N times as large.")
+@click.option("--out", type=options.PATH, help="A folder, or a file.  [default: renders/ in the run, or here]")
+@click.option("--format", metavar="NAME", help="gif, mp4, or a strip: png, svg, pdf.  [default: as --out ends, or gif]")
+@click.option("--frames", "in_strip", type=options.COUNT, metavar="N", help="How many a strip shows.  [default: 6]")
+@click.option("--turn", type=float, default=0.0, metavar="DEGREES", help="Move the camera around the people.")
 @options.moved_data
+@click.option("--start", type=float, default=0.0, metavar="SECONDS", help="Where in a FILE to begin.  [default: 0]")
+@click.option("--seconds", type=float, metavar="N", help="How much of it.  [default: all, but 60 at most in a film]")
+@_reading_flags
+@options.own_code
 @options.as_json
-def render(as_json: bool, **job: Any) -> None:
-    """Draw the newest attack as a GIF: the clean clip beside the adversarial one."""
+def render(as_json: bool, in_strip: int | None, classifier: str | None, allow_code: bool, **job: Any) -> None:
+    """Draw the newest attack, clean beside adversarial, or raw recordings.
+
+    A FILE needs no run. With --run or --model, it is labelled as by `predict`.
+    """
     from skelbbc import runs
 
-    output.emit(runs.render(**job), as_json, output.pictures)
+    described = data_options.take(job)
+    if classifier or allow_code:
+        job["run"] = runs.Run(runs.Run.open(job["run"]).path, classifier=classifier, allow_code=allow_code)
+    output.emit(runs.render(frames=in_strip, data_options=described, **job), as_json, output.pictures)

@@ -1,54 +1,102 @@
 """Choosing clips from an attack's results, and drawing them."""
 
-import re
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from skelbbc.attacks import AttackResult, ResultFolder
-from skelbbc.core.errors import DataError, UsageError
+from skelbbc.core.errors import DataError, UsageError, suggestion
 from skelbbc.core.progress import log
-from skelbbc.datasets import Store
+from skelbbc.datasets import DataOptions, Store
+from skelbbc.datasets.options import flag
 from skelbbc.runs.folder import Run
-from skelbbc.viz import Panel, write_gif
+from skelbbc.runs.pictures import Output
+from skelbbc.runs.previewing import preview
+from skelbbc.viz import Panel
+
+MOST_MAGNIFIED = 10_000
 
 
 def render(
+    files: str | Path | Sequence[str | Path] = (),
     *,
     run: Run | str | Path | None = None,
     models: tuple[str, ...] = (),
+    attack: str | None = None,
     clips: tuple[str, ...] = (),
     limit: int = 1,
+    magnify: float = 1.0,
     out: str | Path | None = None,
+    format: str | None = None,
+    frames: int | None = None,
+    turn: float = 0.0,
     data: str | Path | None = None,
+    data_options: DataOptions | None = None,
+    start: float = 0.0,
+    seconds: float | None = None,
 ) -> dict[str, Any]:
-    """Write GIFs of clean clips beside their adversaries, from the newest attack on each named model, or on any.
+    """Draw clean clips beside their adversaries, from the newest `attack` on each named model, or on any.
 
-    Without `clips`, it takes the `limit` successes whose size is nearest to the median. `out` is a folder, or a
-    `.gif` file if there is one picture.
+    Without `clips`, it takes the `limit` successes whose size is nearest to the median. `out` is a folder, or a file
+    if there is one picture. The `format` is gif or mp4, or png, svg or pdf for a strip of `frames`.
+
+    With `files`, it draws those raw recordings instead, for `seconds` from `start`. They need no run, but get their
+    labels from one if `run` or `models` is given.
     """
+    output, options = Output.of(out, format, frames, turn), data_options or DataOptions()
+    if paths := [Path(file).expanduser() for file in ([files] if isinstance(files, str | Path) else files)]:
+        _refuse("an attack's results", attack=attack, clip=clips, limit=limit != 1, magnify=magnify != 1, data=data)
+        labelling = Run.open(run) if run is not None or models else None
+        return preview(paths, output, options, labelling, models, start, seconds)
+    _refuse("raw files", start=start, seconds=seconds is not None, **options.given)
+    if not 1 <= magnify <= MOST_MAGNIFIED:
+        raise UsageError(f"--magnify must be from 1 to {MOST_MAGNIFIED:,}, not {magnify:g}.")
+
     run = Run.open(run)
-    newest = {model.name: attacks[-1] for model in run.models(models) if (attacks := model.attacks())}
-    if not newest or len(newest) < len(set(models)):
-        where = run.path / min(set(models) - set(newest), default="")
-        raise DataError(f"{where}: there is no finished attack here yet. Run `skelbbc attack smart` first.")
-    if not models:
-        newest = dict([max(newest.items(), key=lambda item: item[1].read_record()["finished"])])
-    store, target = run.data(data), run.renders if out is None else Path(out)
+    newest, store = _newest(run, models, attack), run.data(data)
     results = {name: folder.read(adversarial=False) for name, folder in newest.items()}
     chosen = [(name, row) for name, result in results.items() for row in _choose(newest[name], result, clips, limit)]
-    is_file = bool(target.suffix) and not target.is_dir()
-    if is_file and (target.suffix.lower() != ".gif" or len(chosen) > 1):
-        raise UsageError(f"{target}: --out must be a folder, or a .gif file if there is one picture.")
-
+    suffix = f"-x{magnify:g}" if magnify != 1 else ""
+    names = [f"{name}-{newest[name].path.name}-{results[name].ids[row]}{suffix}" for name, row in chosen]
     pictures = []
-    for name, row in chosen:
+    for (name, row), path in zip(chosen, output.paths(names, run.renders), strict=True):
+        _draw(output, path, store, name, newest[name], results[name], row, magnify)
         clip = str(results[name].ids[row])
-        path = target if is_file else target / re.sub(r"[^\w+.-]", "_", f"{name}-{newest[name].path.name}-{clip}.gif")
-        _draw(path, store, name, newest[name], results[name], row)
-        pictures.append({"file": str(path), "model": name, "clip": clip})
+        pictures.append({"file": str(path), "model": name, "clip": clip, "attack": _name(newest[name])})
     return {"run": str(run.path), "pictures": pictures}
+
+
+def _refuse(purpose: str, **given: object) -> None:
+    if name := next((name for name, value in given.items() if value), None):
+        raise UsageError(f"{flag(name)} applies only when drawing {purpose}.")
+
+
+def _name(folder: ResultFolder) -> str:
+    return str(folder.read_record()["attack"]["name"])
+
+
+def _newest(run: Run, models: tuple[str, ...], attack: str | None) -> dict[str, ResultFolder]:
+    """For each named model, or for the one that was attacked last."""
+    stored = {model.name: model.attacks() for model in run.models(models)}
+    newest = {
+        name: folder
+        for name, folders in stored.items()
+        for folder in folders
+        if attack is None or _name(folder).lower() == attack.lower()
+    }
+    if not newest or len(newest) < len(set(models)):
+        lacking = min(set(models) - set(newest), default="")
+        others = {_name(folder) for name, folders in stored.items() if lacking in ("", name) for folder in folders}
+        if attack is not None and others:
+            raise DataError(f"{run.path / lacking}: there is no finished '{attack}' here. {suggestion(attack, others)}")
+        raise DataError(
+            f"{run.path / lacking}: there is no finished attack here yet. "
+            f"Run `skelbbc attack {attack or 'smart'}` first."
+        )
+    return newest if models else dict([max(newest.items(), key=lambda item: item[1].read_record()["finished"])])
 
 
 def _choose(folder: ResultFolder, result: AttackResult, clips: tuple[str, ...], limit: int) -> list[int]:
@@ -66,30 +114,40 @@ def _choose(folder: ResultFolder, result: AttackResult, clips: tuple[str, ...], 
     return list(rows[np.lexsort((result.ids[rows], np.abs(sizes - np.median(sizes))))][:limit])
 
 
-def _draw(path: Path, store: Store, model: str, folder: ResultFolder, result: AttackResult, row: int) -> None:
+def _draw(
+    output: Output,
+    path: Path,
+    store: Store,
+    model: str,
+    folder: ResultFolder,
+    result: AttackResult,
+    row: int,
+    magnify: float,
+) -> None:
     about, clip, label = store.description, str(result.ids[row]), int(result.labels[row])
-    stored = np.flatnonzero(store.ids == clip)
+    stored, (unit, length) = np.flatnonzero(store.ids == clip), store.domain.display_unit
+    clean, moved = store.read(stored)[0].double().numpy(), folder.adversary(clip).double().numpy()
     sides = (
-        ("Clean", store.read(stored)[0], result.clean_prediction, result.clean_confidence),
-        ("Adversarial", folder.adversary(clip), result.prediction, result.confidence),
+        ("Clean", clean, result.clean_prediction, result.clean_confidence),
+        ("Adversarial", clean + magnify * (moved - clean), result.prediction, result.confidence),
     )
-    panels = [
-        Panel(
-            joints.numpy(),
-            title,
-            f"{about.classes[int(classes[row])]} ({confidence[row]:.0%})",
-            int(classes[row]) != label,
-        )
+    before, after = (
+        Panel(joints, title, f"{about.classes[int(classes[row])]} ({confidence[row]:.0%})", int(classes[row]) != label)
         for title, joints, classes, confidence in sides
-    ]
-    unit, length = store.domain.display_unit
+    )
+    after = replace(after, displacement=np.linalg.norm(moved - clean, axis=-1) / length)
     mean, largest = (float(result.sizes[name][row]) / length for name in ("mean", "max"))
-    attack = folder.read_record()["attack"]["name"].upper()
-    write_gif(
+    footer = f"Joints moved {mean:.2f} {unit} on average, and {largest:.1f} {unit} at most"
+    if magnify != 1:
+        after = replace(after, title=f"Adversarial, magnified ×{magnify:g}", ghost=clean)
+        footer += f"\nDrawn {magnify:g} times as large, over the clean pose in grey. Colours show true sizes."
+    source = "synthetic motion" if about.synthetic else clip
+    output.write(
         path,
-        panels,
+        [before, after],
         about.skeleton,
         fps=about.fps * store.shape[1] / int(store.lengths[stored[0]]),
-        heading=f"{attack} against {model}: {about.classes[label]} ({'synthetic motion' if about.synthetic else clip})",
-        footer=f"Joints moved {mean:.2f} {unit} on average, and {largest:.1f} {unit} at most",
+        heading=f"{_name(folder).upper()} against {model}: {about.classes[label]} ({source})",
+        footer=footer,
+        unit=unit,
     )

@@ -1,0 +1,68 @@
+"""Where pictures go, and in which format."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from skelbbc import viz
+from skelbbc.core.errors import UsageError, choose, needs
+from skelbbc.motion import Skeleton
+from skelbbc.viz.strips import FRAMES, STRIPS
+
+FORMATS = ("gif", "mp4", *STRIPS)
+
+
+@dataclass(frozen=True)
+class Output:
+    """`out` is a folder, or with `is_file` the only picture."""
+
+    out: Path | None
+    is_file: bool
+    format: str
+    frames: int
+    turn: float
+
+    @classmethod
+    def of(cls, out: str | Path | None, format: str | None, frames: int | None, turn: float) -> "Output":
+        """The format is the one named, else that of the file's ending, else GIF."""
+        path = None if out is None else Path(out).expanduser()
+        ending = path.suffix[1:].lower() if path and not path.is_dir() else ""
+        if ending and ending not in FORMATS:
+            raise UsageError(f"{path}: --out must be a folder, or a file that ends in .{' .'.join(FORMATS)}.")
+        format = choose("format", (format or ending or "gif").lower(), {name: name for name in FORMATS})
+        if ending not in ("", format):
+            raise UsageError(f"{path}: this ending does not go with --format {format}. Leave --format out.")
+        if frames is not None and format not in STRIPS:
+            raise UsageError(f"--frames counts the frames of a strip. Add --format {', '.join(STRIPS[:-1])} or pdf.")
+        if format == "mp4":
+            needs("av", "video")
+        return cls(path, bool(ending), format, FRAMES if frames is None else frames, turn)
+
+    @property
+    def is_strip(self) -> bool:
+        return self.format in STRIPS
+
+    def paths(self, names: Sequence[str], folder: Path) -> list[Path]:
+        """A file of its own for each name, by default in `folder`."""
+        if self.out and self.is_file:
+            if len(names) > 1:
+                raise UsageError(f"{self.out}: there are {len(names)} pictures, so --out must be a folder.")
+            return [self.out]
+        taken: dict[str, str] = {}
+        for name in names:
+            stem = plain = re.sub(r"[^\w+.-]", "_", name).encode()[:200].decode(errors="ignore")
+            copies = 1
+            while stem.lower() in taken:
+                stem = f"{plain}-{(copies := copies + 1)}"
+            taken[stem.lower()] = stem
+        return [(self.out or folder) / f"{stem}.{self.format}" for stem in taken.values()]
+
+    def write(
+        self, path: Path, panels: Sequence[viz.Panel], skeleton: Skeleton, start: float = 0.0, **page: Any
+    ) -> None:
+        if self.is_strip:
+            viz.write_strip(path, panels, skeleton, frames=self.frames, start=start, turn=self.turn, **page)
+        else:
+            (viz.write_gif if self.format == "gif" else viz.write_mp4)(path, panels, skeleton, turn=self.turn, **page)
