@@ -1,26 +1,63 @@
 """The attack engine, and one file per attack."""
 
+from skelbbc.attacks.apgd import APGD
+from skelbbc.attacks.bandits import Bandits
+from skelbbc.attacks.basar import BASAR
+from skelbbc.attacks.bone_length import BoneLength
+from skelbbc.attacks.budgeted import Budgeted
+from skelbbc.attacks.ciasa import CIASA, AuthorsCIASA
 from skelbbc.attacks.engine import Attack
-from skelbbc.attacks.goals import ConfidentError, FirstError, Goal, OutsideTop, Target
+from skelbbc.attacks.fgsm import FGSM
+from skelbbc.attacks.fmn import FMN
+from skelbbc.attacks.geometry import Geometry
+from skelbbc.attacks.goals import ConfidentError, FirstError, Goal, LeastLikely, OutsideTop, Target
+from skelbbc.attacks.pgd import PGD
+from skelbbc.attacks.query_limited import QueryLimited
 from skelbbc.attacks.result import AttackResult
 from skelbbc.attacks.rule import Access, Oracle, State, Task
+from skelbbc.attacks.sampling import RandomSampling
 from skelbbc.attacks.shards import ResultFolder
+from skelbbc.attacks.simple import Simple
 from skelbbc.attacks.smart import SMART
-from skelbbc.core.threats import L2, Linf
+from skelbbc.attacks.square import Square
+from skelbbc.core.threats import L0, L1, L2, Linf
+
+_MOTION = SMART, CIASA, BASAR, BoneLength
+_GENERIC = FGSM, PGD, APGD, FMN, Square, Bandits, QueryLimited, Simple, Geometry, RandomSampling
+ATTACKS: dict[str, type[Attack]] = {kind.name: kind for kind in (*_MOTION, *_GENERIC)}
 
 __all__ = [
+    "APGD",
+    "ATTACKS",
+    "BASAR",
+    "CIASA",
+    "FGSM",
+    "FMN",
+    "L0",
+    "L1",
     "L2",
+    "PGD",
     "SMART",
     "Access",
     "Attack",
     "AttackResult",
+    "AuthorsCIASA",
+    "Bandits",
+    "BoneLength",
+    "Budgeted",
     "ConfidentError",
     "FirstError",
+    "Geometry",
     "Goal",
+    "LeastLikely",
     "Linf",
     "Oracle",
     "OutsideTop",
+    "QueryLimited",
+    "RandomSampling",
     "ResultFolder",
+    "Simple",
+    "Square",
     "State",
     "Target",
     "Task",

@@ -1,9 +1,9 @@
 """Runs an attack over any number of examples: batching, progress and checkpoints."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from torch import Tensor, nn
@@ -13,19 +13,31 @@ from skelbbc.attacks.result import AttackResult
 from skelbbc.attacks.rule import Rule
 from skelbbc.attacks.search import Search, Setup
 from skelbbc.core.checkpoint import Checkpoint
-from skelbbc.core.errors import DataError, UsageError
+from skelbbc.core.errors import DataError, UsageError, choose, is_out_of_memory
 from skelbbc.core.examples import Examples, TensorExamples
 from skelbbc.core.extras import Extras
 from skelbbc.core.models import device_of, freeze
-from skelbbc.core.progress import track
-from skelbbc.core.settings import values_of
+from skelbbc.core.progress import log, track
+from skelbbc.core.settings import changed, values_of
 
 BATCH_SIZE = 32
+_UNUSED = {"restarts": 1, "eot": 1, "queries": None}
 
 
 @dataclass(frozen=True)
 class Attack(Rule):
     """A rule that can be called on a model. Subclass it, and write `step`."""
+
+    recipes: ClassVar[Mapping[str, Mapping[str, object]]] = {"default": {}}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.name = vars(cls).get("name", cls.__name__.lower())
+
+    @classmethod
+    def recipe(cls, name: str, domain: Any, /, **changes: object) -> Self:
+        """With a named set of settings, and then `changes`, which may be text."""
+        return changed(cls(domain), {**choose("recipe", name, cls.recipes), **changes})
 
     def __call__(
         self,
@@ -79,30 +91,46 @@ class Attack(Rule):
         """Pass each batch's result to `deliver`, so that memory does not grow with the number of examples.
 
         `checkpoint` keeps the batch in progress. To resume, call again with the examples that were not delivered.
+        When memory runs out, the batch is halved.
         """
         if batch_size < 1:
             raise UsageError(f"The batch size must be 1 or more, not {batch_size}.")
         guide, judge = freeze(model if surrogate is None else surrogate), freeze(model, fold=False)
         setup = Setup(self, judge, guide, surrogate is not None, goal or self.goal, references, seed)
         device, saver = device_of(model), Checkpoint(checkpoint)
-        saved = saver.load()
+        saved, start = saver.load(), 0
+        if saved and (len(saved["ids"]) > batch_size or saved["ids"] != examples.ids[: len(saved["ids"])].tolist()):
+            saved = None
+
+        def attempt(rows: np.ndarray) -> None:
+            search = Search(setup, examples.batch(rows).to(device), examples.ids[rows])
+            if saved:
+                search.restore(saved)
+
+            def after_step() -> None:
+                report(start + len(rows) - search.remaining, "")
+                saver.offer(search.snapshot)
+
+            with saver.catching_signals():
+                deliver(search.run(after_step))
 
         with track(title, len(examples)) as report:
-            for start in range(0, len(examples), batch_size):
-                rows = np.arange(start, min(start + batch_size, len(examples)))
-                search = Search(setup, examples.batch(rows).to(device), examples.ids[rows])
-                if saved and saved["ids"] == search.ids.tolist():
-                    search.restore(saved)
-
-                def after_step(search: Search = search, end: int = start + len(rows)) -> None:
-                    report(end - len(search.active) * (1 - search.step / self.steps), "")
-                    saver.offer(search.snapshot)
-
-                with saver.catching_signals():
-                    deliver(search.run(after_step))
+            while start < len(examples):
+                count = min(len(saved["ids"]) if saved else batch_size, len(examples) - start)
+                try:
+                    attempt(np.arange(start, start + count))
+                    start += count
+                except (MemoryError, RuntimeError) as error:
+                    if count == 1 or not is_out_of_memory(error):
+                        raise
+                    batch_size = count // 2
+                    log.warning("%s: out of memory; going on with batches of %d.", title, batch_size)
+                saved = None
         saver.clear()
 
     def describe(self) -> dict[str, Any]:
         """All of the attack that its results depend on, as JSON data."""
-        threat = None if self.threat is None else {"norm": type(self.threat).__name__.lower(), **asdict(self.threat)}
-        return {"name": self.name, "version": self.version, "settings": values_of(self), "threat": threat}
+        settings = {name: value for name, value in values_of(self).items() if (name, value) not in _UNUSED.items()}
+        threat = None if self.threat is None else self.threat.describe()
+        described = {"name": self.name, "version": self.version, "settings": settings, "threat": threat}
+        return described | ({} if self.restriction is None else {"restriction": self.restriction.describe()})

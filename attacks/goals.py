@@ -1,8 +1,8 @@
 """What counts as success, and the class loss that leads there."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -24,6 +24,13 @@ class Goal(ABC):
     def targets(self, labels: Tensor, classes: int, streams: Streams) -> Tensor:
         """The class that each example should get, or −1 for none in particular."""
         return torch.full_like(labels, -1)
+
+    def aim(self, logits: Tensor, labels: Tensor, streams: Streams) -> Tensor:
+        """`targets`, for a goal that needs the clean logits to choose them."""
+        return self.targets(labels, logits.shape[1], streams)
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": type(self).__name__, **asdict(self)}
 
     @abstractmethod
     def met(self, logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor: ...
@@ -84,10 +91,18 @@ class Target(Goal):
     def targets(self, labels: Tensor, classes: int, streams: Streams) -> Tensor:
         if self.target is not None:
             return torch.full_like(labels, self.target)
-        return (labels + 1 + (streams.uniform().double() * (classes - 1)).long()) % classes
+        return (labels + 1 + streams.below(classes - 1)) % classes
 
     def met(self, logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
         return (logits.argmax(1) == targets) & (targets != labels)
 
     def loss(self, logits: Tensor, labels: Tensor, targets: Tensor, form: Loss = "margin") -> Tensor:
         return -losses.margin(logits, targets) if form == "margin" else losses.cross_entropy(logits, targets)
+
+
+@dataclass(frozen=True)
+class LeastLikely(Target):
+    """The wrong class that the model finds least likely for the clean example."""
+
+    def aim(self, logits: Tensor, labels: Tensor, streams: Streams) -> Tensor:
+        return losses.other_logits(-logits, labels).argmax(1)

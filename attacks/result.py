@@ -24,7 +24,7 @@ class AttackResult:
     confidence: Tensor
     steps: Tensor  # updates that led to `adversarial`
     queries: Tensor  # model calls made by the attack; the engine's own checks are free
-    stalled: Tensor  # it failed with no signal to follow, so its failure proves nothing
+    stalled: Tensor  # it failed with no signal to follow or no start, so its failure proves nothing
     non_finite: Tensor  # the model gave NaN or infinity, as logits or as a gradient
     sizes: dict[str, Tensor]  # the domain's measures of the perturbation, in the data's units
 
@@ -47,8 +47,9 @@ class AttackResult:
 
     @classmethod
     def join(cls, parts: Sequence["AttackResult"]) -> "AttackResult":
+        shared = [name for name in parts[0].sizes if all(name in part.sizes for part in parts)]
         return cls(
             ids=np.concatenate([part.ids for part in parts]),
-            sizes={name: torch.cat([part.sizes[name] for part in parts]) for name in parts[0].sizes},
+            sizes={name: torch.cat([part.sizes[name] for part in parts]) for name in shared},
             **{name: torch.cat([getattr(part, name) for part in parts]) for name in cls.tensor_fields()},
         )

@@ -4,17 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import IntEnum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
-from skelbbc.attacks.goals import FirstError, Goal
+from skelbbc.attacks.goals import FirstError, Goal, Loss
 from skelbbc.core.domain import Domain
-from skelbbc.core.errors import UsageError
+from skelbbc.core.errors import NoGradient, UsageError
 from skelbbc.core.examples import Examples
 from skelbbc.core.streams import Streams
-from skelbbc.core.threats import Threat
+from skelbbc.core.threats import Restriction, Threat
+
+T = TypeVar("T")
 
 State = dict[str, Tensor]
 """An attack's memory: tensors with one row per example. The engine reads three keys: `current`, the search point;
@@ -40,6 +42,21 @@ class Task:
     goal: Goal
     references: Examples | None = None  # other examples, to start from or to imitate
     cache: dict[str, Any] = field(default_factory=dict)  # for what derives from the above; emptied when examples drop
+    step: int = 0  # within this run
+    restart: int = 0  # the number of this run
+
+    def loss(self, logits: Tensor, form: Loss = "margin") -> Tensor:
+        """Per example, lower when nearer to the goal."""
+        return self.goal.loss(logits, self.labels, self.targets, form)
+
+    def met(self, logits: Tensor) -> Tensor:
+        return self.goal.met(logits, self.labels, self.targets)
+
+    def cached(self, name: str, make: Callable[[], T]) -> T:
+        if name not in self.cache:
+            self.cache[name] = make()
+        value: T = self.cache[name]
+        return value
 
     def __getitem__(self, rows: Tensor) -> "Task":
         return replace(
@@ -56,8 +73,7 @@ class Task:
 class Oracle:
     """Answers queries about one point for each example of the task.
 
-    `Oracle(freeze(model))` is all that adversarial training needs. The engine adds `observe`, which is told of every
-    query: the points, their logits, and whether their gradients were finite.
+    `observe` is told of every query: the points, their logits, and whether their gradients were finite.
     """
 
     model: Callable[[Tensor], Tensor]
@@ -74,15 +90,18 @@ class Oracle:
 
     def gradient(self, loss: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
         """Of `loss(logits)`, one value per example. Entries that are not finite are reported, and come back as zero."""
+        return self.logits_and_gradient(loss, points)[1]
+
+    def logits_and_gradient(self, loss: Callable[[Tensor], Tensor], points: Tensor) -> tuple[Tensor, Tensor]:
         self._require(Access.GRADIENTS)
         with torch.enable_grad():
             points = points.detach().requires_grad_()
             logits = self.model(points)
             if not logits.requires_grad:
-                raise UsageError("This attack needs gradients, but the model's output is detached from its input.")
+                raise NoGradient("This attack needs gradients, but the model's output is detached from its input.")
             (gradient,) = torch.autograd.grad(loss(logits).sum(), points)
         self.observe(points.detach(), logits.detach(), gradient.isfinite().flatten(1).all(1))
-        return gradient.nan_to_num(0, 0, 0)
+        return logits.detach(), gradient.nan_to_num(0, 0, 0)
 
     @torch.no_grad()
     def _query(self, points: Tensor) -> Tensor:
@@ -104,15 +123,31 @@ class Rule(ABC):
     name: ClassVar[str]
     version: ClassVar[int] = 1  # raise it when results change, so that stored ones are not reused
     access: ClassVar[Access] = Access.GRADIENTS
+    minimal: ClassVar[bool] = False  # it seeks the nearest adversary, and keeps the best so far in `current`
 
     domain: Domain
     _: KW_ONLY
     threat: Threat | None = None
-    steps: int = 100
+    restriction: Restriction | None = None
+    steps: int = 100  # in each run
+    restarts: int = 1  # runs in all, each from `start`
+    eot: int = 1  # draws that each gradient is averaged over
+    queries: int | None = None  # the most model calls for an example
 
     @property
     def goal(self) -> Goal:
         return FirstError()
+
+    def check(self, goal: Goal, classes: int) -> None:
+        """Raise `UsageError` if these settings cannot serve this goal."""
+        goal.check(classes)
+        for name in ("steps", "restarts", "eot", "queries"):
+            if (count := getattr(self, name)) is not None and count < 1:
+                raise UsageError(f"The setting {name} must be 1 or more, not {count}.")
+        if self.eot > 1 and self.access is not Access.GRADIENTS:
+            raise UsageError(f"EoT averages gradients, and {self.name} takes none.")
+        if self.minimal and (self.restarts > 1 or not goal.stops):
+            raise UsageError(f"{self.name} seeks the nearest adversary in one run: no restarts, no confident errors.")
 
     def start(self, model: Oracle, task: Task) -> State:
         return {"current": task.clean}
@@ -121,7 +156,36 @@ class Rule(ABC):
     def step(self, model: Oracle, task: Task, state: State) -> State:
         """The next state. Leave the given tensors as they are."""
 
+    def perturb(self, model: Callable[[Tensor], Tensor], clean: Tensor, labels: Tensor, streams: Streams) -> Tensor:
+        """One run of every step, with no stopping and no checks, for training. `model` is frozen."""
+        oracle, task = Oracle(model, self.access), Task(clean, labels, torch.full_like(labels, -1), streams, self.goal)
+        state = self.start(oracle, task)
+        for step in range(self.steps):
+            state = self.step(oracle, replace(task, streams=streams.branch(step), step=step), state)
+        return state["current"]
+
     def confine(self, moved: Tensor, clean: Tensor) -> Tensor:
-        """Bring a point into the domain's valid set and the budget."""
-        valid = self.domain.constrain(moved, clean)
-        return valid if self.threat is None else self.threat.project(valid, clean)
+        """Bring a point into the domain's valid set, the budget and the restriction."""
+
+        def project(points: Tensor) -> Tensor:
+            points = self.domain.constrain(points, clean)
+            if self.restriction is not None:
+                points = torch.where(self.restriction.movable(clean), points, clean)
+            return points if self.threat is None else self.threat.project(points, clean)
+
+        return project(moved) if self.restriction is None else self.restriction.tighten(project(moved), clean, project)
+
+    def allows(self, moved: Tensor, clean: Tensor) -> Tensor:
+        allowed = torch.ones(len(moved), dtype=torch.bool, device=moved.device)
+        for limit in (self.threat, self.restriction):
+            allowed &= True if limit is None else limit.allows(moved, clean)
+        return allowed
+
+    def free(self, task: Task) -> Tensor:
+        """1 on the coordinates that may move, and 0 on the others."""
+
+        def make() -> Tensor:
+            free = self.domain.constrain_gradient(torch.ones_like(task.clean), task.clean)
+            return free if self.restriction is None else free * self.restriction.movable(task.clean)
+
+        return task.cached("free", make)

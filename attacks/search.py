@@ -9,17 +9,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from skelbbc.attacks.eot import Averaging
 from skelbbc.attacks.goals import Goal
 from skelbbc.attacks.result import AttackResult
 from skelbbc.attacks.rule import Oracle, Rule, State, Task
-from skelbbc.core.errors import DataError
+from skelbbc.core.errors import DataError, SkelbbcError
 from skelbbc.core.examples import Batch, Examples
 from skelbbc.core.extras import beside
-from skelbbc.core.models import check_logits, full_precision
-from skelbbc.core.norms import per_example
+from skelbbc.core.models import call, check_logits, full_precision, is_randomized
+from skelbbc.core.norms import select
 from skelbbc.core.streams import Streams
 
 _ALL = slice(None)
+_DRAWS = 5  # that must all fool a randomised model before the search takes a point
+_STRETCHES = 1.001, 1.01, 1.1  # of a nearest adversary, which rounding can put back on the right side
+_CLEARANCE = 1e-5  # of the largest logit, by which such an adversary must win
 
 
 @dataclass(frozen=True)
@@ -35,13 +39,8 @@ class Setup:
     seed: int
 
 
-def _is_randomized(model: nn.Module) -> bool:
-    return bool(getattr(model, "randomized", False))
-
-
-def _logits(model: nn.Module, points: Tensor, streams: Streams) -> Tensor:
-    logits: Tensor = model(points, streams) if _is_randomized(model) else model(points)
-    return logits
+class _Spent(SkelbbcError):
+    """The query limit is reached."""
 
 
 class Search:
@@ -56,22 +55,23 @@ class Search:
         check_logits(self.clean_logits, labels)
         if not (finite := self.clean_logits.isfinite().all(1)).all():
             raise DataError(f"The model gives NaN or infinity for the clean example {ids[int(finite.int().argmin())]}.")
-        classes = self.clean_logits.shape[1]
-        setup.goal.check(classes)
-        targets = setup.goal.targets(labels, classes, streams.branch("target"))
+        setup.rule.check(setup.goal, self.clean_logits.shape[1])
+        targets = setup.goal.aim(self.clean_logits, labels, streams.branch("target"))
         self.whole = Task(clean, labels, targets, streams, setup.goal, setup.references)
 
-        found = setup.goal.met(self.clean_logits, labels, targets)
+        self.stops = setup.goal.stops or setup.rule.minimal
+        self.nearest = setup.rule.minimal and setup.rule.threat is None  # within a budget, any adversary will do
+        self.step = 0
+        found = self._confirmed(clean, self.whole.met(self.clean_logits), torch.arange(len(ids), device=clean.device))
         self.ledger = {
             "point": clean.clone(),
             "found": found,
-            "loss": torch.where(found, setup.goal.loss(self.clean_logits, labels, targets), torch.inf),
+            "loss": torch.where(found, self.whole.loss(self.clean_logits), torch.inf),
             **{name: torch.zeros_like(labels) for name in ("steps", "queries")},
             **{name: torch.zeros_like(found) for name in ("stalled", "non_finite")},
         }
-        self.step = 0
         self.state: State = {}
-        self._activate((~(found & setup.goal.stops) & (targets != labels)).nonzero().squeeze(1))
+        self._activate((~(found & self.stops) & (targets != labels)).nonzero().squeeze(1))
 
     def _activate(self, rows: Tensor) -> None:
         self.active, self.task = rows, self.whole[rows]
@@ -87,40 +87,87 @@ class Search:
         self._activate(saved["active"].to(device))
 
     def run(self, after_step: Callable[[], None]) -> AttackResult:
-        rule, guide = self.setup.rule, self.setup.guide
-        oracle = Oracle(self._ask_guide, rule.access, _is_randomized(guide), self._observe)
-        if len(self.active) and not self.state:
-            self.state = rule.start(oracle, self._task_for("start"))
-        while len(self.active) and self.step < rule.steps:
-            self.state = rule.step(oracle, self._task_for(self.step), self.state)
-            self.step += 1
-            finished = self.ledger["found"][self.active] & self.setup.goal.stops
-            self._retire(finished | self.state.get("done", False) | (self.step == rule.steps))
+        while len(self.active):
+            try:
+                self._advance()
+            except _Spent:
+                self.state = self.state or {"current": self.task.clean}
+                self._retire(torch.ones_like(self.active, dtype=torch.bool))
             after_step()
         return self._conclude()
 
-    def _task_for(self, purpose: int | str) -> Task:
-        return replace(self.task, streams=self.task.streams.branch("attack").branch(purpose))
+    @property
+    def remaining(self) -> float:
+        """The examples that are still under attack, each counted by the share of its work that may be left."""
+        rule = self.setup.rule
+        spent = int(self.ledger["queries"].max()) / rule.queries if rule.queries else 0
+        return len(self.active) * (1 - max(self.step / (rule.steps * rule.restarts), spent))
+
+    def _advance(self) -> None:
+        rule = self.setup.rule
+        restart, step = divmod(self.step, rule.steps)
+        if step == 0:
+            self.state = rule.start(*self._turn(f"start {restart}" if restart else "start"))
+        if not self._finished().all():
+            self.state = rule.step(*self._turn(self.step), self.state)
+            self.step += 1
+        idle = self.state.get("done", torch.zeros_like(self.active, dtype=torch.bool)) | (step + 1 == rule.steps)
+        if restart + 1 == rule.restarts:
+            self._retire(self._finished() | idle)
+        elif (self._finished() | idle).all():
+            self._judge_last(~self._finished())
+            self._retire(self._finished())
+            self.step = (restart + 1) * rule.steps
+        else:
+            self._retire(self._finished())
+
+    def _finished(self) -> Tensor:
+        return self.ledger["found"][self.active] & self.stops
+
+    def _turn(self, purpose: int | str) -> tuple[Oracle, Task]:
+        rule, (restart, step) = self.setup.rule, divmod(self.step, self.setup.rule.steps)
+        task = replace(
+            self.task, streams=self.task.streams.branch("attack").branch(purpose), step=step, restart=restart
+        )
+        parts = self._ask_guide, rule.access, is_randomized(self.setup.guide), self._observe
+        return Oracle(*parts) if rule.eot == 1 else Averaging(*parts, task=task, draws=rule.eot), task
 
     def _ask_guide(self, points: Tensor) -> Tensor:
-        guide = self.setup.guide
+        guide, limit = self.setup.guide, self.setup.rule.queries
+        if points.shape != self.task.clean.shape:
+            raise DataError(f"A query needs one point for each example: {self.task.clean.shape}, not {points.shape}.")
+        if limit is not None and self.ledger["queries"][self.active[0]] >= limit:  # all active ones have made as many
+            raise _Spent
         with beside(self.extras, self.active):
-            return guide(points, self._draws("guide", self.active)) if _is_randomized(guide) else guide(points)
+            return guide(points, self._draws("guide", self.active)) if is_randomized(guide) else guide(points)
 
     def _draws(self, purpose: str, rows: Tensor) -> Streams:
         """Streams for a randomised model, which differ from query to query."""
         return Streams(self.whole.streams.keys[rows] + self.ledger["queries"][rows]).branch(purpose)
 
+    def _confirmed(self, points: Tensor, met: Tensor, rows: Tensor) -> Tensor:
+        """Of the points that `met` the goal, those that do so on further draws too, if the model is randomised."""
+        for draw in range(1, _DRAWS if is_randomized(self.setup.judge) else 0):
+            if met.any():
+                task = self.whole[rows[met]]
+                logits = self._verdict(points[met], task.streams.branch(self.step).branch(draw), rows[met])
+                met = met.masked_scatter(met, task.met(logits))
+        return met
+
     @torch.no_grad()
     def _verdict(self, points: Tensor, streams: Streams, rows: Tensor | slice = _ALL) -> Tensor:
         with full_precision(points.device), beside(self.extras, rows):
-            return _logits(self.setup.judge, points, streams).float()
+            return call(self.setup.judge, points, streams).float()
 
     def _observe(self, points: Tensor, logits: Tensor, finite: Tensor | None) -> None:
         task = self.task
         self.ledger["queries"][self.active] += 1
         self.ledger["non_finite"][self.active] |= ~(logits.isfinite().all(1) & (True if finite is None else finite))
-        promising = task.goal.met(logits, task.labels, task.targets) | self.setup.transfer
+        if self.nearest:
+            return
+        promising = task.met(logits) & (task.loss(logits) < self.ledger["loss"][self.active]) | self.setup.transfer
+        if self.setup.rule.minimal:
+            promising &= self.setup.rule.allows(points, task.clean)
         if promising.any():
             self._consider(points[promising], self.active[promising])
 
@@ -130,10 +177,13 @@ class Search:
         usable = points.isfinite()
         points = self.setup.rule.confine(torch.where(usable, points, task.clean), task.clean)
         logits = self._verdict(points, self._draws("judge", rows), rows)
-        finite, loss = logits.isfinite().all(1), task.goal.loss(logits, task.labels, task.targets)
+        finite, loss = logits.isfinite().all(1), task.loss(logits)
+        if self.nearest:
+            top = logits.argmax(1, keepdim=True)
+            logits = logits.scatter_add(1, top, -_CLEARANCE * logits.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True))
         ledger["non_finite"][rows] |= ~(finite & usable.flatten(1).all(1))
-        settled = ledger["found"][rows] & (task.goal.stops | (loss >= ledger["loss"][rows]))
-        better = task.goal.met(logits, task.labels, task.targets) & finite & ~settled
+        settled = ledger["found"][rows] & (self.stops | (loss >= ledger["loss"][rows]))
+        better = self._confirmed(points, task.met(logits) & finite & ~settled, rows)
         self._keep(rows, better, points)
         ledger["loss"][rows] = torch.where(better, loss, ledger["loss"][rows])
         ledger["found"][rows] |= better
@@ -141,31 +191,35 @@ class Search:
 
     def _keep(self, rows: Tensor, where: Tensor, points: Tensor) -> None:
         ledger = self.ledger
-        ledger["point"][rows] = torch.where(per_example(where, points), points, ledger["point"][rows])
+        ledger["point"][rows] = select(where, points, ledger["point"][rows])
         ledger["steps"][rows] = torch.where(where, self.step, ledger["steps"][rows])
 
     def _retire(self, leaving: Tensor) -> None:
         """Judge the last point of the examples that leave, and go on with the others."""
         if not leaving.any():
             return
-        unsettled = leaving & ~(self.ledger["found"][self.active] & self.setup.goal.stops)
-        if unsettled.any():
-            rows = self.active[unsettled]
-            last = self._consider(self.state["current"][unsettled], rows)
-            self._keep(rows, ~self.ledger["found"][rows], last)
-            if "stalled" in self.state:
-                self.ledger["stalled"][rows] = self.state["stalled"][unsettled]
+        self._judge_last(leaving & ~self._finished())
         self.state = {name: value[~leaving] for name, value in self.state.items()}
         self._activate(self.active[~leaving])
+
+    def _judge_last(self, chosen: Tensor) -> None:
+        if not chosen.any():
+            return
+        rows, points = self.active[chosen], self.state["current"][chosen]
+        if "stalled" in self.state:
+            self.ledger["stalled"][rows] = self.state["stalled"][chosen]
+        judged = self._consider(points, rows)
+        self._keep(rows, ~self.ledger["found"][rows], judged)
+        for stretch in _STRETCHES if self.nearest else ():
+            if (missed := ~self.ledger["found"][rows]).any():
+                self._consider(self.whole.clean[rows].lerp(points, stretch)[missed], rows[missed])
 
     def _conclude(self) -> AttackResult:
         """The final check. A randomised model gets a draw that the search has not seen."""
         rule, task, ledger = self.setup.rule, self.whole, self.ledger
         points = ledger["point"]
         logits = self._verdict(points, task.streams.branch("final"))
-        success = task.goal.met(logits, task.labels, task.targets) & logits.isfinite().all(1)
-        if rule.threat is not None:
-            success &= rule.threat.allows(points, task.clean)
+        success = task.met(logits) & logits.isfinite().all(1) & rule.allows(points, task.clean)
         columns = {
             "labels": task.labels,
             "targets": task.targets,

@@ -10,15 +10,15 @@ from torch import Tensor
 from skelbbc.attacks.engine import Attack
 from skelbbc.attacks.goals import FirstError, Goal, Loss, OutsideTop, Target
 from skelbbc.attacks.rule import Oracle, State, Task
-from skelbbc.core.errors import UsageError, choose
+from skelbbc.core.errors import UsageError
 from skelbbc.core.norms import direction, length, shorten
-from skelbbc.core.settings import changed, validate
+from skelbbc.core.settings import validate
 from skelbbc.motion import MotionDistance, MotionDomain
 from skelbbc.motion.kinematics import presence
 
 RECIPES: dict[str, dict[str, object]] = {"default": {}, "authors": {"loss": "ce", "rate": 0.01, "max_step": 0.005}}
 
-_POSITION, _ACCELERATION, _BONES = 0.4, 0.18 * 30**4, 0.42  # the second difference is per 1/30 s, squared
+_POSITION, ACCELERATION, _BONES = 0.4, 0.18 * 30**4, 0.42  # the second difference is per 1/30 s, squared
 _TRUNK, _LIMBS = 0.04, 0.02
 
 
@@ -30,6 +30,7 @@ class SMART(Attack):
     """
 
     name: ClassVar[str] = "smart"
+    recipes = RECIPES  # `authors` gives the settings behind the published figures, their loss included
 
     domain: MotionDomain
     _: KW_ONLY
@@ -47,11 +48,6 @@ class SMART(Attack):
         if self.target is not None and self.mode != "specified":
             raise UsageError(f"A target needs the mode 'specified', not '{self.mode}'.")
 
-    @classmethod
-    def recipe(cls, name: str, domain: MotionDomain, /, **changes: object) -> "SMART":
-        """`authors` gives the settings behind the published figures, their loss included."""
-        return changed(cls(domain), choose("recipe", name, RECIPES) | changes)
-
     @property
     def goal(self) -> Goal:
         if self.mode == "specified":
@@ -60,12 +56,10 @@ class SMART(Attack):
 
     def step(self, model: Oracle, task: Task, state: State) -> State:
         current, unit = state["current"], self.domain.unit
-        slope = model.gradient(lambda logits: task.goal.loss(logits, task.labels, task.targets, self.loss), current)
-        slope = self.domain.constrain_gradient(slope, task.clean) * unit
+        slope = model.gradient(lambda logits: task.loss(logits, self.loss), current) * self.free(task) * unit
         push = direction(slope) if self.loss == "margin" else slope / (length(slope) + 1e-18)
-        if "perceptual" not in task.cache:
-            task.cache["perceptual"] = self.perceptual_gradient(task.clean)
-        pull = direction(task.cache["perceptual"](current))
+        perceptual = task.cached("perceptual", lambda: self.perceptual_gradient(task.clean))
+        pull = direction(perceptual(current) * self.free(task))
         move = shorten(self.rate * (self.class_weight * push + (1 - self.class_weight) * pull), self.max_step)
         strength = length(push).flatten()  # 1, unless the gradient has vanished
         return {
@@ -81,7 +75,7 @@ class SMART(Attack):
         gamma = clean.new_full((joints, 1), _LIMBS)
         gamma[list(skeleton.trunk)] = _TRUNK
         # The distance takes means over joints, bones and poses; these factors make them sums.
-        means = MotionDistance(clean, skeleton, orders=(0, 0, _ACCELERATION * joints), bones=_BONES * (joints - 1))
+        means = MotionDistance(clean, skeleton, orders=(0, 0, ACCELERATION * joints), bones=_BONES * (joints - 1))
         poses = presence(clean).sum((1, 2)).view(-1, 1, 1, 1, 1)
         return lambda moved: torch.addcmul(
             poses * means.value_and_gradient(moved)[1], 2 * _POSITION * gamma, moved - clean

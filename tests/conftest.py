@@ -85,6 +85,16 @@ def domain():
     return MotionDomain(skeleton, body_height=6.0)
 
 
+@pytest.fixture
+def clips():
+    """The second person is absent from some clips, and leaves midway in the others."""
+    torch.manual_seed(0)
+    clips = torch.randn(24, 2, 6, 5, 3)
+    clips[:12, 1] = 0
+    clips[12:, 1, 4:] = 0
+    return clips
+
+
 @pytest.fixture(scope="session")
 def write_mat():
     """Writes a synthetic clip in UTD-MHAD's layout, whose action decides which joint swings."""

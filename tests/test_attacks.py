@@ -6,41 +6,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from toys import Wrapped, assert_same, linear
 
 from skelbbc.attacks import L2, SMART, Access, Attack, AttackResult, ConfidentError, Linf, ResultFolder
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.examples import TensorExamples
 from skelbbc.core.models import Defense
 from skelbbc.evaluation import summarize
-
-
-class Wrapped(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, clips):
-        return self.function(clips)
-
-
-def linear(classes, seed=1):
-    torch.manual_seed(seed)
-    return nn.Sequential(nn.Flatten(), nn.Linear(2 * 6 * 5 * 3, classes, bias=False))
-
-
-@pytest.fixture
-def clips():
-    """The second person is absent from some clips, and leaves midway in the others."""
-    torch.manual_seed(0)
-    clips = torch.randn(24, 2, 6, 5, 3)
-    clips[:12, 1] = 0
-    clips[12:, 1, 4:] = 0
-    return clips
-
-
-def assert_same(first, second, **tolerance):
-    for name in AttackResult.tensor_fields():
-        torch.testing.assert_close(getattr(first, name), getattr(second, name), **tolerance)
 
 
 def perceptual_loss(moved, clean, skeleton):

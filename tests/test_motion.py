@@ -95,6 +95,8 @@ def test_sizes_count_only_those_who_are_present(domain):
     sizes = {name: size.item() for name, size in domain.sizes(domain.constrain(moved, clean), clean).items()}
 
     expected = {"mean": 0.005, "rms": 0.005, "max": 0.005, "linf": 0.004, "acceleration": 0, "bone": 0}
+    expected |= {"l2": 0.005 * 40**0.5, "l": 0.005 * (2 * 10**0.5 + 4 * 5**0.5) / 6, "bone_ratio": 0, "on_manifold": 1}
+    assert sizes.pop("angular") < 1e-3
     assert sizes == pytest.approx(expected, abs=1e-6)
 
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from skelbbc.core.errors import DataError, UsageError, choose, needs, reason
+from skelbbc.core.errors import DataError, NoGradient, choose, needs, reason
 
 NO_GRADIENT = "An ONNX file or a plain callable gives no gradient, and this needs one. Give the model as an nn.Module."
 
@@ -24,7 +24,7 @@ class BlackBox(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if torch.is_grad_enabled() and inputs.requires_grad:
-            raise UsageError(NO_GRADIENT)
+            raise NoGradient(NO_GRADIENT)
         given = inputs.detach().to("cpu", copy=True)
         try:
             output = self.function(given if self.takes_tensors else given.numpy())

@@ -1,65 +1,192 @@
+"""A command for each attack. They differ in their help and in a few flags, most of which are settings."""
+
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 from skelbbc.cli import options, output
+from skelbbc.cli.attack_table import attack_table
+
+Flag = Callable[[Any], Any]
+
+_SETTINGS = "mode", "top", "loss", "steps", "restarts", "eot", "queries", "manifold", "change"
+_DEFAULT_BUDGET = "10mm in linf, 200mm in l2, 1m in l1, 10 in l0"
+_ACCESS = {"gradients": "the model's gradients", "scores": "only the model's scores", "labels": "only its labels"}
 
 
-@click.group("attack", cls=options.Group, subcommand_metavar="ATTACK [OPTIONS]")
+def _flag(name: str, text: str, default: object, **more: Any) -> Flag:
+    return click.option(name, help=text if default is None else f"{text}  [default: {default}]", **more)
+
+
+def _gradients(steps: object, losses: str = "margin|ce", *, restarts: bool = True) -> list[Flag]:
+    loss = _flag("--loss", "Cross-entropy can saturate; the margin cannot.", "margin", metavar=losses)
+    return [
+        *[loss] * bool(losses),
+        _flag("--steps", "The most steps for a clip, in each run.", steps, type=options.COUNT),
+        *[_flag("--restarts", "Runs in all.", 1, type=options.COUNT)] * restarts,
+        _flag("--eot", "Average each gradient over this many draws.", 1, type=options.COUNT),
+    ]
+
+
+def _queries(default: object) -> Flag:
+    return _flag("--queries", "The most model calls for a clip.", default, type=options.COUNT)
+
+
+def _threat(norms: str = "linf|l2|l1|l0", default: str = _DEFAULT_BUDGET) -> list[Flag]:
+    return [
+        _flag("--eps", "The budget, such as 5mm, 2px or 0.5% of body height.", default, metavar="SIZE"),
+        _flag("--norm", "Its norm.", "linf", metavar=norms),
+        *[options.reach] * ("l0" in norms),
+        _flag("--joints", "Move only these, such as left_arm,head.", "all", metavar="LIST"),
+        _flag("--frames", "Move only these, such as 0-9,30.", "all", metavar="LIST"),
+        _flag("--bone-cap", "The most that a bone's length may change, such as 2%.", "any", metavar="SHARE"),
+    ]
+
+
+_AUTHORS = _flag("--recipe", "authors: as BBC's authors ran it.", None, metavar="default|authors")
+_SHARED = [
+    _flag("--target", "Towards a class: a name, a number from 0, random or least-likely.", "any", metavar="CLASS"),
+    _flag("--confident", "Go on after the first error, to the most confident one.", None, is_flag=True),
+    click.option("--source-class", "source_classes", multiple=True, metavar="CLASS", help="Attack only these clips."),
+    _flag("--surrogate", "Query this model or run instead; the real one judges.", None, metavar="NAME|DIR"),
+    *(options.settings, options.on, options.limit, options.force, options.moved_data, options.own_code),
+    *(options.fast_path, options.seed, options.device, options.batch_size, options.as_json),
+]
+
+
+def _command(name: str, summary: str, access: str, threat: str, *flags: Flag) -> click.Command:
+    def run(settings: dict[str, Any], as_json: bool, **job: Any) -> None:
+        settings = options.with_flags(settings, **{key: job.pop(key, None) for key in _SETTINGS})
+        if job.get("norm") and not job["eps"] and (name in ("smart", "basar") or job.get("recipe") == "authors"):
+            raise click.UsageError("--norm needs a budget: give --eps too.")
+        if name == "smart":
+            _smart_mode(settings, job)
+        elif name == "ciasa" and job["joints"] and job["recipe"] != "authors":
+            settings.setdefault("mode", "localised")
+        from skelbbc import runs
+
+        with options.opened(job):
+            document = runs.attack(name, settings=settings, **options.with_flags({}, **job))
+        output.emit(document, as_json, attack_table)
+
+    models = click.option("--model", "models", multiple=True, metavar="NAME", help="Repeatable.  [default: all]")
+    for flag in reversed([options.run, models, *flags, *_SHARED]):
+        flag(run)
+    text = f"{summary}\n\nAccess: {_ACCESS.get(access, access)}.\n\nThreat model: {threat}."
+    return click.command(name, help=text, short_help=summary)(run)
+
+
+def _smart_mode(settings: dict[str, Any], job: dict[str, Any]) -> None:
+    """SMART has its goal among its settings."""
+    if "top" in settings and settings.setdefault("mode", "anything-but-n") != "anything-but-n":
+        raise click.UsageError("--top needs the mode anything-but-n.")
+    if job["target"] not in (None, "least-likely"):
+        settings.setdefault("mode", "specified")
+        settings |= {} if (target := job.pop("target")) == "random" else {"target": target}
+
+
+_BALL, _BOX = "a ball in any norm", "an L∞ box"
+_COMMANDS = [
+    _command(
+        *("smart", "SMART: follows gradients while it keeps the dynamics and bone lengths.", "gradients"),
+        "no budget unless you give one; each clip stops at its first success",
+        _flag(
+            "--mode",
+            "anything-but: any wrong class. anything-but-n: the label leaves the top N. specified: a target class.",
+            "anything-but",
+            metavar="NAME",
+        ),
+        _flag("--top", "The N of anything-but-n; selects that mode.", 3, type=options.COUNT),
+        *(_AUTHORS, *_gradients(1000, restarts=False), *_threat(default="none")),
+    ),
+    _command(
+        *("ciasa", "CIASA: smooth, natural poses with the clean bone lengths.", "gradients"),
+        f"{_BOX}. The authors' recipe has no budget, and takes 1000 steps",
+        _flag(
+            "--mode",
+            "basic: one budget. localised: only --joints move. advanced: the budget grows along each limb.",
+            "basic",
+            metavar="NAME",
+        ),
+        *(_AUTHORS, *_gradients(300), *_threat("linf", "10mm")),
+    ),
+    _command(
+        *("basar", "BASAR: walks the decision boundary, on the motion manifold.", "labels"),
+        "no budget unless you give one; it seeks the nearest adversary",
+        _queries(3000),
+        click.option("--manifold/--no-manifold", default=None, help="Project onto the manifold.  [default: on]"),
+        *_threat(default="none"),
+    ),
+    _command(
+        *("bone-length", "Changes only the body's proportions, alike in every frame.", "gradients"),
+        "each bone grows or shrinks by at most a share of its length",
+        *(_flag("--change", "That share.", 0.1, type=float), *_gradients(50)),
+    ),
+    _command(
+        "fgsm",
+        "One gradient step to the edge of the budget.",
+        "gradients",
+        _BALL,
+        *_gradients(1, restarts=False),
+        *_threat(),
+    ),
+    _command(
+        "pgd",
+        "Projected gradient descent, with momentum and backtracking.",
+        "gradients",
+        _BALL,
+        *_gradients(100),
+        *_threat(),
+    ),
+    _command(
+        *("apgd", "Auto-PGD. With --loss targeted, run N aims at the N-th likeliest wrong class.", "gradients", _BALL),
+        *(*_gradients(100, "margin|ce|dlr|targeted"), *_threat()),
+    ),
+    _command(
+        *("fmn", "The fast minimum-norm attack.", "gradients"),
+        "no budget unless you give one; it seeks the nearest adversary in --norm",
+        *(*_gradients(100, "", restarts=False), *_threat("linf|l2|l1", "none")),
+    ),
+    _command(
+        "square",
+        "Square: random search, a window of frames and joints at a time.",
+        "scores",
+        _BOX,
+        _queries(5000),
+        *_threat("linf", "10mm"),
+    ),
+    *(
+        _command(
+            name,
+            summary,
+            "scores",
+            "an L∞ box or an L2 ball",
+            _queries(queries),
+            *_threat("linf|l2", "10mm in linf, 200mm in l2"),
+        )
+        for name, summary, queries in (
+            ("bandits", "Bandits: follows a coarse guess of the gradient.", 10_000),
+            ("query-limited", "PGD on gradients that are estimated from scores.", 5000),
+        )
+    ),
+    _command("simple", "Tries one coordinate after another.", "scores", _BOX, _queries(2000), *_threat("linf", "10mm")),
+    _command("geometry", "Heads for training clips of other classes.", "scores", _BALL, _queries(1000), *_threat()),
+    _command("random", "Tries random points within the budget.", "scores", _BALL, _queries(5000), *_threat()),
+]
+
+
+class _Attacks(options.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if ":" not in cmd_name and not cmd_name.endswith(".py"):
+            return super().get_command(ctx, cmd_name)
+        return _command(
+            *(cmd_name, "Your own attack.", "as its class declares", f"{_BALL}; `--eps none` for no budget"),
+            _flag("--recipe", "One of its class's `recipes`.", None, metavar="NAME"),
+            *(*_gradients("its own", ""), _queries("any number"), *_threat()),
+        )
+
+
+@click.group("attack", cls=_Attacks, commands=_COMMANDS, subcommand_metavar="ATTACK|FILE.py:CLASS [OPTIONS]")
 def attack() -> None:
     """Attack a run's victim and its defences."""
-
-
-@attack.command()
-@options.run
-@click.option("--model", "models", multiple=True, metavar="NAME", help="A model to attack. Repeatable.  [default: all]")
-@click.option(
-    "--mode",
-    metavar="NAME",
-    help="anything-but: any wrong class. anything-but-n: the label leaves the top N. specified: a target class.  "
-    "[default: anything-but]",
-)
-@click.option("--top", type=options.COUNT, help="The N of anything-but-n; selects that mode.  [default: 3]")
-@click.option("--target", metavar="CLASS", help="A name, or a number from 0; selects that mode.  [default: random]")
-@click.option("--loss", metavar="margin|ce", help="Cross-entropy can saturate; the margin cannot.  [default: margin]")
-@click.option(
-    "--recipe", default="default", metavar="default|authors", help="authors: the published settings and loss."
-)
-@click.option("--steps", type=options.COUNT, help="The most steps for a clip.  [default: 1000]")
-@click.option("--eps", metavar="SIZE", help="A budget, such as 10mm or 0.5% of body height.  [default: none]")
-@click.option("--norm", metavar="linf|l2", help="The budget's norm.  [default: linf]")
-@options.settings
-@click.option("--on", type=click.Choice(["val", "test"]), default="test", help="The split.  [default: test]")
-@click.option("--limit", type=options.COUNT, help="Take a class-balanced subset of this many clips.")
-@options.moved_data
-@options.own_code
-@options.fast_path
-@options.seed
-@options.device
-@options.batch_size
-@options.as_json
-def smart(
-    mode: str | None,
-    top: int | None,
-    target: str | None,
-    loss: str | None,
-    steps: int | None,
-    settings: dict[str, str],
-    as_json: bool,
-    **job: Any,
-) -> None:
-    """SMART: follows gradients while it keeps the motion's dynamics and bone lengths.
-
-    It has no budget unless you give one, and stops each clip at its first success.
-    """
-    if job["norm"] and not job["eps"]:
-        raise click.UsageError("--norm needs a budget: give --eps too.")
-    mode = mode or ("anything-but-n" if top else "specified" if target else None)
-    if top and mode != "anything-but-n":
-        raise click.UsageError("--top needs the mode anything-but-n.")
-    from skelbbc import runs
-
-    chosen = options.with_flags(settings, mode=mode, top=top, target=target, loss=loss, steps=steps)
-    with options.opened(job):
-        document = runs.attack("smart", settings=chosen, **options.with_flags({}, **job))
-    output.emit(document, as_json, output.attack_table)

@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from skelbbc.cli import options, output
+from skelbbc.cli.attack_table import attack_table
 
 
 @click.command()
@@ -14,4 +15,4 @@ def demo(as_json: bool, **job: Any) -> None:
     """Train, harden, attack and render on synthetic motion, with no download."""
     from skelbbc import runs
 
-    output.emit(runs.demo(**job), as_json, output.attack_table, output.pictures)
+    output.emit(runs.demo(**job), as_json, attack_table, output.pictures)

@@ -1,5 +1,6 @@
 """The `skelbbc` command, and how its failures end."""
 
+import io
 import signal
 import sys
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from skelbbc.cli.render import render
 from skelbbc.cli.runs import runs
 from skelbbc.cli.train import train
 from skelbbc.core import progress
-from skelbbc.core.errors import SkelbbcError, reason
+from skelbbc.core.errors import SkelbbcError, is_out_of_memory, reason
 
 
 def _fail(message: str, status: int) -> NoReturn:
@@ -37,6 +38,8 @@ def _silent() -> Iterator[None]:
 
 class _Top(Group):
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # tables have signs that not every encoding has
+            sys.stdout.reconfigure(errors="replace")
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             with progress.shown() if is_first_process() else _silent():
@@ -50,7 +53,7 @@ class _Top(Group):
         except OSError as error:
             _fail(f"Error: {error.filename2 or error.filename or 'Cannot read or write'}: {reason(error)}.", 1)
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, RuntimeError) and "memory" not in str(error):
+            if not is_out_of_memory(error):
                 raise
             _fail("Error: out of memory. Try a smaller --batch-size.", 1)
         finally:

@@ -62,6 +62,10 @@ bbc_recipe = click.option(
 iterations = click.option("--iterations", type=COUNT, help="BBC's iterations.  [default: 50, or fewer on tiny data]")
 heads = click.option("--heads", type=COUNT, help="BBC's heads.  [default: 5]")
 allow_code = click.option("--allow-code", is_flag=True, help="Import the code of your own model, as the run names it.")
+on = click.option("--on", type=click.Choice(["val", "test"]), default="test", help="The split.  [default: test]")
+limit = click.option("--limit", type=COUNT, help="Take a class-balanced subset of this many clips.")
+force = click.option("--force", is_flag=True, help="Attack again, though there are stored results.")
+reach = click.option("--reach", metavar="SIZE", help="How far l0 moves a coordinate.  [default: 1/6 of body height]")
 
 
 def own_code(command: F) -> F:

@@ -38,13 +38,13 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
 
-def _clips(document: Document) -> str:
+def clips(document: Document) -> str:
     data = "synthetic motion" if document["synthetic"] else document["data"]
     return f"the {document['split']} clips of {data}"
 
 
 def clean_table(document: Document) -> None:
-    click.echo(f"\nAccuracy on {_clips(document)}, in {document['run']}\n")
+    click.echo(f"\nAccuracy on {clips(document)}, in {document['run']}\n")
     models, columns = document["models"], {"Clean": "clean_accuracy"}
     if any(abs(model["balanced_accuracy"] - model["clean_accuracy"]) > 0.005 for model in models.values()):
         columns["Mean over classes"] = "balanced_accuracy"
@@ -52,44 +52,6 @@ def clean_table(document: Document) -> None:
         (name, *(percent(model[key]) for key in columns.values()), model["count"]) for name, model in models.items()
     ]
     table(("Model", *columns, "Count"), rows)
-
-
-def attack_table(document: Document) -> None:
-    attack, models = document["attack"], document["models"]
-    unit, factor = ("mm", 1000) if document["units"] == "m" else (document["units"], 1)
-
-    def size(value: float | None) -> str:
-        return "-" if value is None else f"{factor * value:.2f} {unit}"
-
-    def row(name: str, model: Document) -> tuple[object, ...]:
-        interval = "{:.1%} to {:.1%}".format(*model["robust_interval"])
-        accuracies = percent(model["clean_accuracy"]), percent(model["robust_accuracy"]), interval
-        return (
-            name,
-            *accuracies,
-            model["fooled"],
-            size(model["sizes"]["mean"]),
-            size(model["sizes"]["max"]),
-            model["count"],
-        )
-
-    threat, settings = attack["threat"], attack["settings"]
-    budget = f"{threat['norm']} budget {size(threat['eps'])}" if threat else "no budget"
-    how = f"{settings['mode']}, {settings['loss']} loss, {settings['steps']} steps, {budget}"
-    click.echo(f"\n{attack['name'].upper()} ({how}) on {_clips(document)}\n")
-    header = "Model", "Clean", "Under attack", "95% interval", "Fooled", "Mean shift", "Max shift", "Count"
-    table(header, [row(name, model) for name, model in models.items()])
-    click.echo("\nShifts are joint displacements, as medians over the fooled clips.")
-    click.echo("One attack gives only an upper bound on robustness.")
-    for name, model in models.items():
-        if model["stalled"]:
-            advice = " Use --loss margin." if settings["loss"] == "ce" else ""
-            click.echo(
-                f"Warning: on {name} the gradient vanished for {model['stalled']} of the clips that stand, "
-                f"so they were not really tested.{advice}"
-            )
-        if model["non_finite"]:
-            click.echo(f"Warning: {name} gave NaN or infinity on {model['non_finite']} clips; do not trust its figure.")
 
 
 def pictures(document: Document) -> None:

@@ -1,15 +1,24 @@
 """The contract that holds everything that differs between kinds of input."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any, Literal, Protocol
 
+import torch
 from torch import Tensor
 
-from skelbbc.core.errors import choose
+from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.examples import Batch
+from skelbbc.core.streams import Streams
+from skelbbc.core.threats import L0, THREATS, Restriction, Threat
 
 Recipe = Literal["paper", "authors"]
+Fault = Callable[[Tensor, Streams], Tensor]  # spoils a batch, as the world might without an attacker
+
+_BUDGETS = {"linf": 1, "l2": 20, "l1": 100}  # in multiples of the L∞ one
+_CHANGED_COORDINATES = 10
 
 
 class Distance(Protocol):
@@ -62,9 +71,55 @@ class Domain(ABC):
     def sizes(self, moved: Tensor, clean: Tensor) -> dict[str, Tensor]:
         """Named measures of how perceptible each example's perturbation is, in the data's units."""
 
-    @abstractmethod
     def parse_size(self, text: str) -> float:
-        """A size as a user writes it, with its unit, in the data's units."""
+        """A size as a user writes it, in the data's units. Data without a unit takes `0.03` or `8/255`."""
+        try:
+            return float(Fraction(text.replace(" ", "")))
+        except (ValueError, ZeroDivisionError):
+            raise UsageError(f"Cannot read the size '{text}'. Write a number or a fraction, such as 8/255.") from None
+
+    def format_size(self, size: float) -> str:
+        return f"{size:.3g}"
+
+    @property
+    def budget(self) -> float:
+        """The default L∞ budget."""
+        return 8 / 255
+
+    def threat(self, norm: str = "linf", eps: str | None = None, reach: str | None = None) -> Threat:
+        """A threat model in a user's words. L0 counts coordinates, each of which moves by at most `reach`."""
+        if (kind := choose("norm", norm.lower(), THREATS)) is not L0:
+            if reach is not None:
+                raise UsageError("A reach goes only with the norm l0.")
+            return kind(_BUDGETS[norm.lower()] * self.budget if eps is None else self.parse_size(eps))
+        if eps is not None and not eps.strip().isdecimal():
+            raise UsageError(f"An l0 budget is a number of coordinates, such as 10, not '{eps}'.")
+        count = _CHANGED_COORDINATES if eps is None else int(eps)
+        return L0(count, self.unit if reach is None else self.parse_size(reach))
+
+    def format_threat(self, threat: Threat) -> str:
+        if isinstance(threat, L0):
+            return f"L0 {threat.eps:g} coordinates of up to {self.format_size(threat.reach)}"
+        return f"{type(threat).__name__.replace('inf', '∞')} {self.format_size(threat.eps)}"
+
+    def coarse(self, shape: torch.Size, factor: int) -> tuple[int, ...]:
+        """An example's shape at a resolution `factor` times lower, along the axes on which gradients are smooth."""
+        return tuple(shape)
+
+    def patch(self, clean: Tensor, share: float, streams: Streams) -> Tensor:
+        """For each example, ±1 on a random window that covers about this share of it, and 0 elsewhere."""
+        count = clean[0].numel()
+        width = max(1, round(share * count))
+        place = torch.arange(count, device=clean.device) - streams.below(count - width + 1)[:, None]
+        return (((place >= 0) & (place < width)) * streams.branch("sign").rough((1,)).sign()).view_as(clean).to(clean)
+
+    def faults(self) -> dict[str, tuple[str, Fault]]:
+        """Natural faults by name, with their titles. `noise` is what a sensor adds."""
+        return {}
+
+    def local_threats(self, shape: torch.Size) -> dict[str, tuple[str, Restriction]]:
+        """Parts of an example of this shape to which an attacker might be confined, by name, with their titles."""
+        return {}
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:

@@ -24,6 +24,16 @@ class UsageError(SkelbbcError, ValueError):
     exit_status = 2
 
 
+class NoGradient(UsageError):
+    """A model cannot give the gradient that was asked for."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports it as a `RuntimeError`, in other words on the CPU than on a GPU."""
+    words = "out of memory", "allocate memory", "not enough memory"
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(w in str(error) for w in words))
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The nearest known name, if one is near, and all the choices."""
     names = sorted(known)

@@ -23,6 +23,14 @@ def rank_margin(logits: Tensor, labels: Tensor, rank: int) -> Tensor:
     return label_logit(logits, labels) - other_logits(logits, labels).topk(rank).values[..., -1]
 
 
+def logit_ratio(logits: Tensor, labels: Tensor) -> Tensor:
+    """Minus the DLR loss (Croce and Hein 2020), which no scaling changes. With two classes it is the plain lead."""
+    if logits.shape[-1] < 3:
+        return rank_margin(logits, labels, 1)
+    top = logits.topk(3).values
+    return rank_margin(logits, labels, 1) / (top[..., 0] - top[..., 2] + 1e-12)
+
+
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return -label_logit(logits.log_softmax(-1), labels)
 

@@ -16,6 +16,7 @@ from skelbbc.core import parallel
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.examples import Examples
 from skelbbc.core.extras import beside
+from skelbbc.core.streams import Streams
 
 
 class Defense(nn.Module):
@@ -89,6 +90,16 @@ def freeze(model: nn.Module, *, fold: bool = True) -> nn.Module:
         elif getattr(module, "original_name", "") in ("RNN", "GRU", "LSTM") and not getattr(module, "dropout", 1):
             module.train()  # TorchScript, whose dropout is a constant
     return frozen
+
+
+def is_randomized(model: nn.Module) -> bool:
+    return bool(getattr(model, "randomized", False))
+
+
+def call(model: nn.Module, inputs: Tensor, streams: Streams) -> Tensor:
+    """The logits. A randomised model draws from `streams`."""
+    logits: Tensor = model(inputs, streams) if is_randomized(model) else model(inputs)
+    return logits
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -21,7 +21,20 @@ def direction(batch: Tensor) -> Tensor:
     return scaled / length(scaled).clamp(min=1)
 
 
-def shorten(batch: Tensor, limit: float) -> Tensor:
+def shorten(batch: Tensor, limit: float | Tensor) -> Tensor:
     """Scale down the examples whose L2 length exceeds `limit`."""
     size = length(batch)
     return batch * torch.where(size > limit, limit / size, 1)
+
+
+def shorten_l1(batch: Tensor, limit: float | Tensor) -> Tensor:
+    """The nearest points whose L1 length is at most `limit`, exactly, by sorting (Duchi et al. 2008)."""
+    sizes = batch.flatten(1).abs().sort(descending=True).values
+    excess = sizes.cumsum(1) - torch.as_tensor(limit, dtype=batch.dtype, device=batch.device).reshape(-1, 1)
+    cut = (excess / torch.arange(1, sizes.shape[1] + 1, device=batch.device)).amax(1).clamp(min=0)
+    return batch.sign() * (batch.abs() - per_example(cut, batch)).clamp(min=0)
+
+
+def select(where: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
+    """`torch.where`, with one condition for each example."""
+    return torch.where(per_example(where, chosen), chosen, otherwise)

@@ -80,6 +80,11 @@ def total(values: Tensor) -> Tensor:
     return summed.to(values.device)
 
 
+def wait() -> None:
+    """Until all processes are here."""
+    total(torch.zeros(1))
+
+
 def map_rows(function: Callable[[slice], Tensor], count: int) -> Tensor:
     """`function(slice(0, count))`, of which each process computes some rows."""
     if size() == 1 or count < size():

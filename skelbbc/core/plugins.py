@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from skelbbc.core.errors import DataError, SkelbbcError, UsageError, reason, suggestion
+from skelbbc.core.errors import DataError, SkelbbcError, UsageError, is_out_of_memory, reason, suggestion
 from skelbbc.core.files import digest
 
 _NOT_THEIRS = {"skelbbc", "torch", "torch_geometric", "numpy", "einops", "onnxruntime", *sys.stdlib_module_names}
@@ -30,10 +30,8 @@ def explained(what: str, advice: str = "") -> Iterator[None]:
     try:
         with redirect_stdout(sys.stderr):
             yield
-    except (SkelbbcError, MemoryError):
-        raise
     except (Exception, SystemExit) as error:
-        if isinstance(error, RuntimeError) and "out of memory" in str(error):
+        if isinstance(error, SkelbbcError) or is_out_of_memory(error):
             raise
         where = ""
         for frame, line in traceback.walk_tb(error.__traceback__):

@@ -48,11 +48,23 @@ class Streams:
         number = zlib.crc32(purpose.encode()) + 2**62 if isinstance(purpose, str) else purpose
         return Streams(_mix(_mix(self.keys + _GOLDEN) ^ number))
 
+    def _bits(self, count: int) -> Tensor:
+        return _mix(self.keys[:, None] + torch.arange(1, count + 1, device=self.keys.device) * _GOLDEN)
+
     def uniform(self, shape: Sequence[int] = ()) -> Tensor:
         """(examples, *shape) values strictly between 0 and 1."""
-        counters = torch.arange(1, math.prod(shape) + 1, device=self.keys.device)
-        bits = _mix(self.keys[:, None] + counters * _GOLDEN)
+        bits = self._bits(math.prod(shape))
         return ((_shift(bits, 41).float() + 0.5) / 2**23).reshape(len(self.keys), *shape)
+
+    def rough(self, shape: Sequence[int]) -> Tensor:
+        """Uniform between −1 and 1 in 256 levels. Each hash gives eight values, so it is that much cheaper."""
+        count = math.prod(shape)
+        levels = self._bits(-(-count // 8)).view(torch.int8)[:, :count]
+        return levels.float().add_(0.5).div_(128).reshape(len(self.keys), *shape)
+
+    def below(self, limit: int | Tensor) -> Tensor:
+        """For each example, a whole number from 0 to `limit` − 1."""
+        return (self.uniform().double() * limit).long()
 
     def normal(self, shape: Sequence[int] = ()) -> Tensor:
         return torch.special.ndtri(self.uniform(shape))

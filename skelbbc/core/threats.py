@@ -2,13 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from skelbbc.core.errors import UsageError
-from skelbbc.core.norms import direction, per_example, shorten
+from skelbbc.core.norms import direction, per_example, shorten, shorten_l1
 from skelbbc.core.streams import Streams
 
 
@@ -31,6 +33,22 @@ class Threat(ABC):
     @abstractmethod
     def _draw(self, like: Tensor, streams: Streams) -> Tensor: ...
 
+    @property
+    def norm(self) -> str:
+        return type(self).__name__.lower()
+
+    def describe(self) -> dict[str, Any]:
+        return {"norm": self.norm, **asdict(self)}
+
+    @property
+    def scale(self) -> float:
+        """The length of a step that crosses from the centre to the edge."""
+        return self.eps
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        """The uphill step that suits this norm, for a `scale` of 1. Zero stays zero."""
+        return direction(gradient)
+
     def measure(self, moved: Tensor, clean: Tensor) -> Tensor:
         """The size of each example's perturbation, in float64."""
         return self._norm((moved.double() - clean.double()).flatten(1))
@@ -47,7 +65,11 @@ class Threat(ABC):
 
     def sample(self, clean: Tensor, streams: Streams) -> Tensor:
         """A random allowed point for each example."""
-        return self.project(clean + self.eps * self._draw(clean, streams), clean)
+        return self.project(clean + self.draw(clean, streams), clean)
+
+    def draw(self, like: Tensor, streams: Streams) -> Tensor:
+        """A random change for each example, still to be projected."""
+        return self.scale * self._draw(like, streams).to(like)
 
 
 class Linf(Threat):
@@ -61,6 +83,9 @@ class Linf(Threat):
 
     def _draw(self, like: Tensor, streams: Streams) -> Tensor:
         return 2 * streams.uniform(like.shape[1:]) - 1
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        return gradient.sign()
 
 
 class L2(Threat):
@@ -76,4 +101,80 @@ class L2(Threat):
         return direction(streams.normal(like.shape[1:])) * per_example(streams.branch("radius").uniform(), like)
 
 
-THREATS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2}
+class _Sparse(Threat):
+    def steepest(self, gradient: Tensor) -> Tensor:
+        """The gradient with its largest entry at 1. Projecting then keeps the coordinates that gain most."""
+        peak = per_example(gradient.flatten(1).abs().amax(1), gradient)
+        return gradient / torch.where(peak > 0, peak, 1)
+
+
+class L1(_Sparse):
+    """The changes of all coordinates add up to no more than `eps`."""
+
+    def _norm(self, change: Tensor) -> Tensor:
+        return change.abs().sum(1)
+
+    def _clip(self, change: Tensor) -> Tensor:
+        return shorten_l1(change, self.eps)
+
+    def _draw(self, like: Tensor, streams: Streams) -> Tensor:
+        noise = streams.normal(like.shape[1:])
+        return noise * per_example(streams.branch("radius").uniform() / self._norm(noise.flatten(1)), like)
+
+
+@dataclass(frozen=True)
+class L0(_Sparse):
+    """No more than `eps` coordinates change, each by at most `reach`."""
+
+    reach: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.eps % 1 or not 0 < self.reach < math.inf:
+            raise UsageError(f"L0 needs a whole number of coordinates and a reach above 0, not {self}.")
+
+    @property
+    def scale(self) -> float:
+        return self.reach
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        """Several times the reach, or a new coordinate could never displace one that has gone all the way."""
+        return 8 * super().steepest(gradient)
+
+    def allows(self, moved: Tensor, clean: Tensor) -> Tensor:
+        return super().allows(moved, clean) & Linf(self.reach).allows(moved, clean)
+
+    def _norm(self, change: Tensor) -> Tensor:
+        return change.count_nonzero(1).double()
+
+    def _clip(self, change: Tensor) -> Tensor:
+        flat = change.flatten(1)
+        kept = flat.abs().topk(min(int(self.eps), flat.shape[1])).indices
+        return (
+            torch.zeros_like(flat).scatter(1, kept, flat.gather(1, kept).clamp(-self.reach, self.reach)).view_as(change)
+        )
+
+    def _draw(self, like: Tensor, streams: Streams) -> Tensor:
+        return 2 * streams.uniform(like.shape[1:]) - 1
+
+
+THREATS: dict[str, type[Threat]] = {"linf": Linf, "l2": L2, "l1": L1, "l0": L0}
+
+
+class Restriction(ABC):
+    """What a threat model forbids apart from the budget. It also serves attacks that have none."""
+
+    @abstractmethod
+    def movable(self, clean: Tensor) -> Tensor:
+        """True on the coordinates that may change. It broadcasts against `clean`."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """JSON data that is equal for equal restrictions."""
+
+    def tighten(self, moved: Tensor, clean: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
+        """An allowed point near `moved`. That came from `project`, which enforces `movable` and the budget."""
+        return moved
+
+    def allows(self, moved: Tensor, clean: Tensor) -> Tensor:
+        return ((moved == clean) | self.movable(clean)).flatten(1).all(1)

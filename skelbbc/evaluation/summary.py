@@ -17,13 +17,17 @@ def summarize(result: AttackResult) -> dict[str, Any]:
     """Accuracies are over all examples, with clean errors counted as broken.
 
     `fooled` counts the examples that were classified correctly until the attack reached its goal. `sizes` and
-    `steps` are medians over those, in the data's units, and `None` where there are none.
+    `steps` are medians over those, `means` and `queries` their means, and all are `None` where there are none.
     """
     count, robust = len(result), int(result.robust.sum())
     fooled = result.correct & result.success
     medians = {
         name: float(values[fooled].double().quantile(0.5)) if fooled.any() else None
         for name, values in (result.sizes | {"steps": result.steps}).items()
+    }
+    means = {
+        name: float(values[fooled].double().mean()) if fooled.any() else None
+        for name, values in (result.sizes | {"queries": result.queries}).items()
     }
     return {
         "count": count,
@@ -34,5 +38,7 @@ def summarize(result: AttackResult) -> dict[str, Any]:
         "stalled": int((result.stalled & result.correct).sum()),
         "non_finite": int(result.non_finite.sum()),
         "steps": medians.pop("steps"),
+        "queries": means.pop("queries"),
         "sizes": medians,
+        "means": means,
     }

@@ -21,7 +21,7 @@ def _spread(like: Tensor, *shape: int) -> Tensor:
     return 2 * torch.rand(len(like), *shape, dtype=like.dtype, device=like.device) - 1
 
 
-def _transform(clips: Tensor, matrices: Tensor) -> Tensor:
+def transform(clips: Tensor, matrices: Tensor) -> Tensor:
     """Apply one matrix per clip, about the middle of all who are present in it."""
     present = presence(clips)[..., None, None]
     count = present.sum((1, 2), keepdim=True).clamp(min=1) * clips.shape[3]
@@ -34,13 +34,13 @@ def rotate(clips: Tensor, yaw: float = 0.3, tilt: float = 0.1) -> Tensor:
     """Turn each clip by up to `yaw` radians about the vertical and `tilt` about the other axes. 2-D clips only tilt."""
     axes = clips.shape[-1]
     limits = clips.new_tensor([tilt, yaw, tilt] if axes == 3 else [0, 0, tilt])
-    return _transform(clips, rotation_matrices(_spread(clips, 3) * limits)[:, :axes, :axes])
+    return transform(clips, rotation_matrices(_spread(clips, 3) * limits)[:, :axes, :axes])
 
 
 def scale(clips: Tensor, change: float = 0.1) -> Tensor:
     """Grow or shrink each clip by up to this share."""
     identity = torch.eye(clips.shape[-1], dtype=clips.dtype, device=clips.device)
-    return _transform(clips, (1 + change * _spread(clips, 1, 1)) * identity)
+    return transform(clips, (1 + change * _spread(clips, 1, 1)) * identity)
 
 
 def crop(clips: Tensor, shortest: float = 0.7) -> Tensor:

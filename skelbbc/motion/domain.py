@@ -9,12 +9,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from skelbbc.core.domain import Domain, Recipe
+from skelbbc.core.domain import Domain, Fault, Recipe
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.examples import Batch
-from skelbbc.motion import augment
+from skelbbc.core.streams import Streams
+from skelbbc.core.threats import Restriction
+from skelbbc.motion import augment, faults, measures, parts
 from skelbbc.motion.distance import MotionDistance
-from skelbbc.motion.kinematics import bone_lengths, presence, time_difference, unbroken
+from skelbbc.motion.kinematics import presence
+from skelbbc.motion.restriction import MotionRestriction
 from skelbbc.motion.skeleton import Skeleton
 
 _SIZE_UNITS = {"m": {"mm": 1e-3, "cm": 1e-2, "m": 1.0}, "px": {"px": 1.0}}
@@ -84,33 +87,59 @@ class MotionDomain(Domain):
         return Batch(augment.scale(augment.rotate(clips, yaw, tilt), change), batch.labels, extras)
 
     def sizes(self, moved: Tensor, clean: Tensor) -> dict[str, Tensor]:
-        """Over those who are present: `mean`, `rms` and `max` of the joints' displacement, the largest change of a
-        coordinate (`linf`), the mean change of `acceleration` per frame², and the mean change of a `bone`'s length."""
-        moved, clean, present = moved.double(), clean.double(), presence(clean)
-        change = (moved - clean) * present[..., None, None]
-
-        def mean(values: Tensor, counted: Tensor = present) -> Tensor:
-            return (values.mean(-1) * counted).sum((1, 2)) / counted.sum((1, 2)).clamp(min=1)
-
-        displacement = change.norm(dim=-1)
-        return {
-            "mean": mean(displacement),
-            "rms": mean(displacement.square()).sqrt(),
-            "max": displacement.flatten(1).amax(1),
-            "linf": change.abs().flatten(1).amax(1),
-            "acceleration": mean(time_difference(change, present, 2).norm(dim=-1), unbroken(present, 2)),
-            "bone": mean((bone_lengths(moved, self.skeleton) - bone_lengths(clean, self.skeleton)).abs()),
-        }
+        return measures.sizes(moved, clean, self.skeleton)
 
     def parse_size(self, text: str) -> float:
         units = _SIZE_UNITS[self.units] | {"%": self.body_height / 100}
         match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-z]+|%)\s*", text.lower())
-        if not match or match[2] not in units:
+        if not match or match[2] not in units:  # a bare number or 8/255 could be any length
             raise UsageError(
                 f"Cannot read the size '{text}'. Write a number and one of the units {', '.join(units)} "
                 f"(of body height), such as 10{next(iter(units))}."
             )
         return float(match[1]) * units[match[2]]
+
+    def format_size(self, size: float) -> str:
+        unit, length = self.display_unit
+        return f"{float(f'{size / length:.3g}'):g} {unit}"
+
+    @property
+    def budget(self) -> float:
+        return 0.01 if self.units == "m" else 0.006 * self.body_height
+
+    def coarse(self, shape: torch.Size, factor: int) -> tuple[int, ...]:
+        return shape[0], math.ceil(shape[1] / factor), *shape[2:]
+
+    def patch(self, clean: Tensor, share: float, streams: Streams) -> Tensor:
+        """One person's neighbouring joints over a stretch of frames, with one sign for each axis.
+
+        Windows are long in time, as a joint's gradient changes slowly.
+        """
+        _, _, frames, joints, axes = clean.shape
+        width = min(joints, max(1, round(joints * share**0.75)))
+        duration = min(frames, max(1, round(frames * joints * share / width)))
+
+        def span(places: Tensor, size: int, name: str) -> Tensor:
+            place = places.to(clean.device) - streams.branch(name).below(len(places) - size + 1)[:, None]
+            return (place >= 0) & (place < size)
+
+        seen = presence(clean).any(2)
+        person = seen & (seen.cumsum(1) == 1 + streams.branch("person").below(seen.sum(1))[:, None])
+        when = person[..., None] & span(torch.arange(frames), duration, "frames")[:, None]
+        where = span(self.skeleton.walk.argsort(), width, "joints")[..., None] * streams.rough((1, axes)).sign()
+        return (when[..., None, None] * where[:, None, None]).to(clean)
+
+    def faults(self) -> dict[str, tuple[str, Fault]]:
+        return faults.catalogue(self.budget / 2, self.format_size(self.budget / 2))
+
+    def local_threats(self, shape: torch.Size) -> dict[str, tuple[str, Restriction]]:
+        found = {
+            limb: (f"the {limb.replace('_', ' ')} alone", MotionRestriction(self.skeleton, joints=joints))
+            for limb, joints in parts.limbs(self.skeleton).items()
+        }
+        count = max(1, shape[1] // 12)
+        middle = MotionRestriction(self.skeleton, frames=tuple(range(shape[1] // 2, shape[1] // 2 + count)))
+        return {**found, "frames": (f"{count} frames in the middle alone", middle)}
 
     @property
     def display_unit(self) -> tuple[str, float]:

@@ -49,6 +49,23 @@ class Skeleton:
         return torch.tensor(pairs, dtype=torch.long).reshape(-1, 2).T.contiguous()
 
     @cached_property
+    def paths(self) -> Tensor:
+        """(joints, bones): true where the bone lies between the root and the joint."""
+        paths = torch.arange(len(self.joints))[:, None] == self.bones[0]
+        for level in self.levels[1:]:
+            paths[list(level)] |= paths[[self.parents[joint] for joint in level]]
+        return paths
+
+    @cached_property
+    def walk(self) -> Tensor:
+        """The joints in depth-first order, which keeps each limb's together."""
+        order, waiting = [], list(self.levels[0])
+        while waiting:
+            order.append(joint := waiting.pop())
+            waiting += [child for child, parent in enumerate(self.parents) if parent == joint]
+        return torch.tensor(order)
+
+    @cached_property
     def graph(self) -> "Data":
         """The undirected PyTorch Geometric graph."""
         from torch_geometric.data import Data  # takes seconds to import

@@ -1,26 +1,35 @@
 """Attacking the models of a run, and keeping the results."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from torch import nn
-
-from skelbbc.attacks import SMART, Access, Attack, ResultFolder
+from skelbbc.attacks import ATTACKS, Access, Attack, ResultFolder
 from skelbbc.attacks.engine import BATCH_SIZE
-from skelbbc.core.errors import DataError, UsageError, choose
+from skelbbc.core import parallel, plugins
+from skelbbc.core.errors import UsageError
 from skelbbc.core.examples import Examples
-from skelbbc.core.files import digest, locked
-from skelbbc.core.models import fast_path_settings
-from skelbbc.core.progress import log
-from skelbbc.core.threats import THREATS
+from skelbbc.core.files import digest
+from skelbbc.core.models import fast_path_settings, is_randomized
+from skelbbc.core.settings import changed, setting_types
+from skelbbc.datasets import Store
 from skelbbc.evaluation import summarize
-from skelbbc.runs.folder import Run
+from skelbbc.evaluation.stored import complete
+from skelbbc.motion import MotionRestriction
+from skelbbc.runs import choosing
+from skelbbc.runs.folder import ModelFolder, Run
 from skelbbc.runs.models import identity, load_model, pick_device, report, require_gradients
 
-ATTACKS = {SMART.name: SMART}
+__all__ = ["ATTACKS", "attack"]
+
+_PUBLISHED = {
+    "l": "l",
+    "delta_a": "acceleration",
+    "delta_alpha": "angular",
+    "delta_bone": "bone_ratio",
+    "on_manifold": "on_manifold",
+}
 
 
 def attack(
@@ -31,57 +40,91 @@ def attack(
     recipe: str = "default",
     settings: Mapping[str, object] | None = None,
     eps: str | None = None,
-    norm: str = "linf",
+    norm: str | None = None,
+    reach: str | None = None,
+    joints: str | None = None,
+    frames: str | None = None,
+    bone_cap: str | None = None,
+    target: str | int | None = None,
+    confident: bool = False,
+    surrogate: str | Path | None = None,
+    source_classes: Sequence[str | int] = (),
     on: str = "test",
     limit: int | None = None,
     data: str | Path | None = None,
+    force: bool = False,
     seed: int = 0,
     batch_size: int = BATCH_SIZE,
     device: str = "auto",
 ) -> dict[str, Any]:
     """Attack the named models, or all. Stored results are reused, so the same call resumes an interrupted one.
 
-    The setting `target` may be a class's name.
+    `name` is built in, or `file.py:Class`. The other arguments are the command's flags, in the same words.
     """
-    kind, run = choose("attack", name, ATTACKS), Run.open(run)
-    pick_device(device)
-    folders, store, changes = run.models(models), run.data(data), dict(settings or {})
-    classes = store.description.classes
-    if isinstance(target := changes.get("target"), str) and (target in classes or not target.isdecimal()):
-        changes["target"] = choose("class", target, {name: number for number, name in enumerate(classes)})
-    chosen = kind.recipe(recipe, store.domain, **changes)
-    if eps is not None:
-        chosen = replace(chosen, threat=choose("norm", norm, THREATS)(store.domain.parse_size(eps)))
-    chosen.goal.check(len(classes))
-    if limit is not None and limit < 1:
-        raise UsageError(f"The limit must be 1 or more, not {limit}.")
-    if not (examples := store.split(on).limit(limit)):
-        raise DataError(f"{run.path}: its data has no {on} clips.")
+    run = Run.open(run)
+    with parallel.joined(pick_device(device)):
+        folders, store, changes = run.models(models), run.shared_data(data), dict(settings or {})
+        classes, domain = store.description.classes, store.domain
+        if name == "smart" and isinstance(named := changes.get("target"), str):
+            changes["target"] = choosing.class_number(named, classes)
+        chosen = _within(choosing.build_attack(name, domain, recipe, changes), eps, norm, reach)
+        if (joints, frames, bone_cap) != (None,) * 3:
+            limits = MotionRestriction.parse(domain.skeleton, store.shape[1], joints, frames, bone_cap)
+            chosen = replace(chosen, restriction=limits)
+        goal = choosing.build_goal(target, confident, classes)
+        chosen.check(goal or chosen.goal, len(classes))
+        examples = choosing.pick_examples(run, store, on, limit, source_classes)
+        other = None if surrogate is None else choosing.find_surrogate(run, surrogate)
+        guide = other and load_model(other[0], other[1].name, device)
+        chosen = choosing.with_discriminator(chosen, run, store)
 
-    job = {"attack": chosen.describe(), "seed": seed, "split": on}
-    if not (path := fast_path_settings()).enabled or path.bfloat16:
-        job["gradients"] = "bfloat16" if path.enabled else "plain"
-    rows = {}
-    for folder in folders:
-        model = load_model(run, folder.name, device)
-        if chosen.access is Access.GRADIENTS:
-            require_gradients(model)
-        key = job | {"model": identity(run, folder), "clips": [store.fingerprint, digest(examples.ids.tolist())]}
-        results = ResultFolder.keyed(folder.attacks_folder, chosen.name, key)
-        with locked(results.path):
-            _complete(results, chosen, model, folder.name, examples, seed=seed, batch_size=batch_size)
-            summary = summarize(results.read(adversarial=False))
-            results.finish(key | {"summary": summary})
-        rows[folder.name] = summary | {"results": str(results.path)}
-    return report(run, rows, **job, units=store.domain.units)
+        job = {"attack": chosen.describe(), "seed": seed, "split": on} | fast_path_key()
+        job |= {"goal": goal.describe()} if goal else {}
+        job |= {"code": plugins.source_hash(plugins.resolved(name))} if choosing.is_own(name) else {}
+        options = {"seed": seed, "batch_size": batch_size, "references": store.split("train"), "force": force}
+        rows = {}
+        for folder in folders:
+            model = load_model(run, folder.name, device)
+            if chosen.access is Access.GRADIENTS:
+                require_gradients(model if guide is None else guide)
+            key = job | result_key(run, folder, store, examples) | ({"surrogate": identity(*other)} if other else {})
+            results, title = ResultFolder.keyed(folder.attacks_folder, chosen.name, key), chosen.name.upper()
+            with choosing.guarded(name):
+                how: Any = options | {"title": f"{title} on {folder.name}", "goal": goal, "surrogate": guide}
+                summary = summarize(complete(results, key, chosen, model, examples, **how))
+            published = {key: summary["means"].get(size) for key, size in _PUBLISHED.items()}
+            rows[folder.name] = summary | published | {"randomized": is_randomized(model), "results": str(results.path)}
+    about = {
+        "access": chosen.access.name.lower(),
+        "budget": chosen.threat and domain.format_threat(chosen.threat),
+        "surrogate": other and str(other[1].path),
+        "target": classes[number] if (number := getattr(goal, "target", None)) is not None else target,
+        "source_classes": [classes[choosing.class_number(each, classes)] for each in source_classes],
+    }
+    return report(run, rows, **job, **about, units=domain.units)
 
 
-def _complete(
-    results: ResultFolder, chosen: Attack, model: nn.Module, name: str, examples: Examples, **options: Any
-) -> None:
-    waiting = examples.subset(np.flatnonzero(~np.isin(examples.ids, results.ids())))
-    title = f"{chosen.name.upper()} on {name}"
-    if len(waiting) < len(examples):
-        log.info("%s: reusing %d of %d results", title, len(examples) - len(waiting), len(examples))
-    if waiting:
-        chosen.stream(model, waiting, results.add, checkpoint=results.path / "checkpoint.pt", title=title, **options)
+def _within(chosen: Attack, eps: str | None, norm: str | None, reach: str | None) -> Attack:
+    """Give the attack the user's budget. For one that minimises a norm, `norm` chooses that too."""
+    minimises = "norm" in setting_types(type(chosen))
+    if minimises and norm:
+        chosen = changed(chosen, {"norm": norm.lower()})
+    if eps is not None and eps.strip().lower() == "none":
+        if (chosen := replace(chosen, threat=None)).threat is not None:
+            raise UsageError(f"{chosen.name} needs a budget.")
+        return chosen
+    if eps is None and (chosen.threat is None or (norm, reach) == (None, None)):
+        if reach or (norm not in (None, "linf") and not minimises):
+            raise UsageError("--norm needs a budget: give --eps too.")
+        return chosen
+    usual = getattr(chosen, "norm", chosen.threat.norm if chosen.threat else "linf")
+    return replace(chosen, threat=chosen.domain.threat(norm or usual, eps, reach))
+
+
+def fast_path_key() -> dict[str, str]:
+    path = fast_path_settings()
+    return {} if path.enabled and not path.bfloat16 else {"gradients": "bfloat16" if path.enabled else "plain"}
+
+
+def result_key(run: Run, folder: ModelFolder, store: Store, examples: Examples) -> dict[str, Any]:
+    return {"model": identity(run, folder), "clips": [store.fingerprint, digest(examples.ids.tolist())]}

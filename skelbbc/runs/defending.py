@@ -11,6 +11,7 @@ from skelbbc.datasets import Store
 from skelbbc.defenses import BBC, BBCSettings
 from skelbbc.runs.folder import VICTIM, Run
 from skelbbc.runs.models import Fitted, add_model, clean_report, load_model, pick_device, require_gradients
+from skelbbc.runs.retraining import PGD_AT, retrain
 
 DEFENSES = {BBC.kind: BBCSettings}
 
@@ -44,11 +45,15 @@ def defend(
     seed: int = 0,
     device: str = "auto",
 ) -> dict[str, Any]:
-    """Fit a defence behind the run's victim. The same call resumes one that was interrupted."""
-    plan, name = plan_defense(kind, recipe, settings or {}, seed), name or kind
+    """Fit a defence behind the run's victim, or train `pgd-at` beside it. The same call resumes an interrupted one."""
+    retrains = choose("defence", kind, dict.fromkeys(DEFENSES, False) | {PGD_AT: True})
+    plan, name = {} if retrains else plan_defense(kind, recipe, settings or {}, seed), name or kind
     if name.lower() == VICTIM:
         raise UsageError(f"A defence cannot be named '{name}'.")
     run = Run.open(run)
     with parallel.joined(pick_device(device)):
-        fit_defense(run, Store(parallel.lead(lambda: run.data(data).path)), name, plan, device)
+        if retrains:
+            retrain(run, run.shared_data(data), run.model(name), settings or {}, seed, device)
+        else:
+            fit_defense(run, run.shared_data(data), name, plan, device)
         return parallel.lead(lambda: clean_report(run, (VICTIM, name)))

@@ -10,6 +10,7 @@ from typing import Any
 from skelbbc.attacks import ResultFolder
 from skelbbc.classifiers import Problem
 from skelbbc.classifiers.own import factory
+from skelbbc.core import parallel
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.files import Format, is_locked
 from skelbbc.core.progress import log
@@ -133,6 +134,10 @@ class Run:
     def renders(self) -> Path:
         return self.path / _RENDERS
 
+    def other(self, path: Path) -> "Run":
+        """Another run, whose code may be imported if this one's may."""
+        return Run(path, allow_code=self._allowed)
+
     def model(self, name: str) -> ModelFolder:
         if not re.fullmatch(r"\w[\w+.-]{0,63}", name) or name.lower() in (_RENDERS, "run.json"):
             raise UsageError(f"A model cannot be named '{name}'. Use up to 64 letters, digits and + - _ signs.")
@@ -180,6 +185,10 @@ class Run:
                 f"{source}: these are not the clips that {self.path} was trained on. Give those with --data."
             )
         return store
+
+    def shared_data(self, source: str | Path | None = None) -> Store:
+        """`data`, which only the first of several processes may prepare."""
+        return Store(parallel.lead(lambda: self.data(source).path))
 
 
 def list_runs(root: Path = ROOT) -> list[Run]:

@@ -1,6 +1,5 @@
 """Making a run: its victim, then the defence behind it."""
 
-import math
 import platform
 import shutil
 from collections.abc import Mapping, Sequence
@@ -9,22 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
 import skelbbc
 from skelbbc import classifiers
-from skelbbc.classifiers import Interface, Problem, recipes
+from skelbbc.classifiers import Interface, Problem
 from skelbbc.classifiers.own import factory
 from skelbbc.classifiers.own.black_boxes import NO_GRADIENT, BlackBox
 from skelbbc.core import parallel, plugins
 from skelbbc.core.errors import DataError, UsageError, choose
-from skelbbc.core.extras import beside
 from skelbbc.core.progress import log
 from skelbbc.core.settings import changed, setting_types, values_of
 from skelbbc.core.weights import fingerprint
 from skelbbc.datasets import DataOptions, Store, data_home, open_data
 from skelbbc.datasets.applying import preparation_of
-from skelbbc.motion import augment
 from skelbbc.runs import victims
 from skelbbc.runs.defending import DEFENSES, fit_defense, plan_defense
 from skelbbc.runs.folder import VICTIM, Run, list_runs
@@ -103,7 +99,9 @@ def train(
             "code": plugins.source_hash(classifier) if is_own and not given else None,
             "seed": seed,
             "weights": source,
-            "training": None if given else _training(classifier, victim.get("size"), training, changes, store, chosen),
+            "training": None
+            if given
+            else victims.training(classifier, victim.get("size"), training, changes, store, chosen),
             "batch_size": changes.get("batch_size", 8 if victim.get("expects") == "official" else 32),  # to measure it
             "defense": plan,
         }
@@ -117,7 +115,7 @@ def resume(
     """Finish a run with the settings that it was started with."""
     run = Run.open(run)
     with parallel.joined(pick_device(device)):
-        return _carry_out(run, Store(parallel.lead(lambda: run.data(data).path)), device)
+        return _carry_out(run, run.shared_data(data), device)
 
 
 def _open(data: str | Path, options: DataOptions, strict: bool) -> Store:
@@ -149,24 +147,6 @@ def _divide(
     rest = {name: value for name, value in settings.items() if name in for_defense}
     changes = {name: value for name, value in values_of(checked).items() if name in settings}
     return changes, plan_defense(defense, recipe, rest, seed) if kind else None
-
-
-def _training(
-    name: str, size: str | None, recipe: str | None, changes: dict[str, Any], store: Store, device: torch.device
-) -> dict[str, Any]:
-    """An official recipe keeps the size of its updates, however many clips fit in a pass."""
-    recipe, about = recipe or ("official" if size == "full" else "quick"), store.description
-    values = recipes.training_recipe(name, recipe, classes=len(about.classes), split=about.options.get("split"))
-    update = values.get("batch_size", changes.get("batch_size", TrainingSettings.batch_size))
-    in_pass = changes.get("batch_size") or recipes.clips_in_a_pass(name, size, device.type == "cuda") or update
-    passes = {"batch_size": in_pass, "accumulate": math.ceil(update / in_pass)}
-    settings = TrainingSettings(**values | passes | changes)
-    choose("augmentation", settings.augmentation, augment.KINDS)
-    if settings.class_weights not in ("none", "balanced") and settings.class_weights.count(",") + 1 != len(
-        about.classes
-    ):
-        raise UsageError(f"class_weights needs a number for each of the {len(about.classes)} classes.")
-    return values_of(settings)
 
 
 def _find_or_create(
@@ -226,10 +206,7 @@ def _add_victim(run: Run, store: Store, device: str) -> None:
     def fit() -> Fitted:
         with seeded(_CPU, job["seed"], 0):
             files = list(map(Path, job["weights"]["files"])) if job["weights"] else []
-            model, kept = victims.build(name, job["victim"], problem, files)
-            if any(map(is_lazy, kept.parameters())):
-                with torch.no_grad(), beside((first := store.batch([0])).extras):
-                    model(first.inputs)
+            model, kept = victims.trainable(name, job["victim"], problem, files, store)
         if files and fingerprint(kept.state_dict()) != job["weights"]["fingerprint"]:
             raise DataError(f"{files[0]}: these weights have changed since {run.path} was started. Start a new run.")
         if job["code"] and plugins.source_hash(name) != job["code"]:

@@ -1,6 +1,7 @@
 """A run's victim: settling what it is, and building it from that record."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from skelbbc import classifiers
-from skelbbc.classifiers import Interface, Problem
+from skelbbc.classifiers import Interface, Problem, recipes
 from skelbbc.classifiers.own import factory
 from skelbbc.classifiers.own.model import OwnModel
 from skelbbc.classifiers.registry import JOINTS
@@ -20,10 +22,12 @@ from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.extras import beside
 from skelbbc.core.models import device_of, freeze, full_precision
 from skelbbc.core.progress import log
+from skelbbc.core.settings import values_of
 from skelbbc.core.weights import read_notes
 from skelbbc.datasets import Store
 from skelbbc.datasets.pipelines import PIPELINES
-from skelbbc.motion import NTU
+from skelbbc.motion import NTU, augment
+from skelbbc.training import TrainingSettings
 
 Settings = dict[str, Any]
 Built = tuple[nn.Module, nn.Module]  # the victim, and the part of it whose weights are kept
@@ -103,7 +107,34 @@ def build(name: str, settings: Mapping[str, Any], problem: Problem, weights: Seq
         "streams": settings["streams"],
     }
     model = classifiers.create(name, problem.domain.skeleton, len(problem.classes), **shape)
-    return model, model
+    return _adapted(model, name, settings, problem)
+
+
+def trainable(name: str, settings: Mapping[str, Any], problem: Problem, weights: Sequence[Path], store: Store) -> Built:
+    """`build`, and then a call that makes the weights of lazy layers."""
+    model, kept = build(name, settings, problem, weights)
+    if any(map(is_lazy, kept.parameters())):
+        with torch.no_grad(), beside((first := store.batch([0])).extras):
+            model(first.inputs)
+    return model, kept
+
+
+def training(
+    name: str, size: str | None, recipe: str | None, changes: dict[str, Any], store: Store, device: torch.device
+) -> dict[str, Any]:
+    """An official recipe keeps the size of its updates, however many clips fit in a pass."""
+    recipe, about = recipe or ("official" if size == "full" else "quick"), store.description
+    values = recipes.training_recipe(name, recipe, classes=len(about.classes), split=about.options.get("split"))
+    update = values.get("batch_size", changes.get("batch_size", TrainingSettings.batch_size))
+    in_pass = changes.get("batch_size") or recipes.clips_in_a_pass(name, size, device.type == "cuda") or update
+    passes = {"batch_size": in_pass, "accumulate": math.ceil(update / in_pass)}
+    settings = TrainingSettings(**values | passes | changes)
+    choose("augmentation", settings.augmentation, augment.KINDS)
+    if settings.class_weights not in ("none", "balanced") and settings.class_weights.count(",") + 1 != len(
+        about.classes
+    ):
+        raise UsageError(f"class_weights needs a number for each of the {len(about.classes)} classes.")
+    return values_of(settings)
 
 
 def _short(name: str) -> str:

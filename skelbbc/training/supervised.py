@@ -1,7 +1,7 @@
 """Ordinary training of a classifier, by cross-entropy."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,10 @@ class CrossEntropy(Objective):
             batch = self.domain.augment_batch(batch, self.settings.augmentation)
         yield self._parts(model, batch)
 
+    def inputs(self, model: nn.Module, batch: Batch) -> Tensor:
+        """What the model learns from in one pass."""
+        return batch.inputs
+
     def _parts(self, model: nn.Module, batch: Batch) -> Iterator[Tensor]:
         device, processes, count = batch.inputs.device, parallel.size(), len(batch.labels)
         passes = min(count, processes * math.ceil(count / (self.settings.batch_size * processes)))
@@ -41,8 +45,9 @@ class CrossEntropy(Objective):
             for number in range(parallel.rank(), passes, processes):
                 rows = slice(count * number // passes, count * (number + 1) // passes)
                 mixed = torch.autocast(device.type, self.precision) if self.precision.itemsize < 4 else nullcontext()
+                inputs = self.inputs(model, batch[rows])
                 with beside(batch.extras, rows), mixed:
-                    outputs = separately(batch.inputs[rows])
+                    outputs = separately(inputs)
                 yield torch.stack([self._loss(logits, batch.labels[rows]) for logits in outputs]).sum(0) @ shares[rows]
 
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -59,6 +64,8 @@ def train_classifier(
     *,
     seed: int = 0,
     checkpoint: Path | None = None,
+    objective: Callable[[Domain, TrainingSettings, Tensor, torch.dtype], Objective] = CrossEntropy,
+    title: str = "Training the victim",
 ) -> Outcome:
     """Train `model` in place. With `val`, keep the latest of the epochs that were most accurate on it."""
     settings, examples, device = settings or TrainingSettings(), as_examples(train), device_of(model)
@@ -68,12 +75,12 @@ def train_classifier(
     return fit(
         model,
         examples,
-        CrossEntropy(domain, settings, settings.weights_for(examples.labels).to(device), precision),
+        objective(domain, settings, settings.weights_for(examples.labels).to(device), precision),
         settings.optimizer_for(model),
         Schedule(settings.epochs * per_epoch, size, per_epoch, settings.rate),
         score=(lambda: accuracies(model, held_out, settings.batch_size)[settings.select]) if held_out else None,
         scale_losses=precision == torch.float16,
         seed=seed,
         checkpoint=checkpoint,
-        title="Training the victim",
+        title=title,
     )

@@ -1,0 +1,42 @@
+"""Bandits with priors (Ilyas, Engstrom and Madry 2019)."""
+
+import math
+from dataclasses import dataclass
+
+from skelbbc.attacks.budgeted import UNLIMITED, Budgeted, vanished
+from skelbbc.attacks.climbing import upsample
+from skelbbc.attacks.goals import Loss
+from skelbbc.attacks.rule import Access, Oracle, State, Task
+from skelbbc.core.norms import direction, per_example
+
+# The published settings, with lengths as shares of the published budgets: the step, the probe's length, the
+# exploration and the guess's learning rate. That rate is also per budget, as gradients are per length.
+_PUBLISHED = {"linf": (0.2, 2.0, 1.0, 2000.0), "l2": (0.1, 0.002, 0.01, 0.02)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bandits(Budgeted):
+    """Keeps a coarse guess of the gradient, improves it with two queries a step, and follows it."""
+
+    access, norms, positive = Access.SCORES, ("linf", "l2"), ("coarseness",)
+
+    steps: int = UNLIMITED
+    queries: int | None = 10_000
+    loss: Loss = "margin"
+    coarseness: int = 6  # frames, or pixels a side, that share an entry of the guess
+
+    def start(self, model: Oracle, task: Task) -> State:
+        shape = self.domain.coarse(task.clean.shape[1:], self.coarseness)
+        return {"current": task.clean, "guess": task.clean.new_zeros(len(task.clean), *shape)}
+
+    def step(self, model: Oracle, task: Task, state: State) -> State:
+        stride, probe, exploration, rate = _PUBLISHED[self.ball.norm]
+        current, guess, eps, free = state["current"], state["guess"], self.ball.eps, self.free(task)
+        prior = guess.tanh() if self.ball.norm == "linf" else guess  # for L∞ the state is its artanh
+        noise = exploration * task.streams.normal(guess.shape[1:]).to(guess) / math.sqrt(guess[0].numel())
+        sides = (current + probe * eps * direction(upsample(prior + side, current) * free) for side in (noise, -noise))
+        ahead, behind = (task.loss(model.logits(self.domain.constrain(at, task.clean)), self.loss) for at in sides)
+        gain = (behind - ahead).nan_to_num(0, 0, 0).to(guess) / (probe * exploration)
+        guess = guess + rate * per_example(gain, noise) * noise
+        moved = current + stride * eps * self.ball.steepest(upsample(guess, current) * free)
+        return {"current": self.confine(moved, task.clean), "guess": guess, "stalled": vanished(guess)}

@@ -1,0 +1,145 @@
+"""BASAR (Diao et al. 2021): from labels alone, a walk along the decision boundary and on the motion manifold."""
+
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from skelbbc.attacks.budgeted import UNLIMITED
+from skelbbc.attacks.engine import Attack
+from skelbbc.attacks.references import rivals
+from skelbbc.attacks.rule import Access, Oracle, State, Task
+from skelbbc.core.norms import length, per_example, select
+from skelbbc.core.settings import validate
+from skelbbc.motion import MotionDomain
+from skelbbc.motion.kinematics import presence
+from skelbbc.motion.manifold import Manifold
+from skelbbc.motion.restriction import fixes_joints
+
+_START, _EXPLORE, _PROBE, _PROJECT = range(4)
+_APPROACH = 0.05, 0.15, 0.25, 0.35, 0.45, 0.6, 0.8, 1.0  # shares of the way to a reference
+_STRETCHES = 1.0, 1.3, 1.7, 2.5  # of a change whose projection is not adversarial as it is
+_REFERENCES = 20  # to try before giving up
+_EXPLORED, _PROBED = 0.3, 0.5  # the shares of successes that the two step sizes adapt to
+
+
+@dataclass(frozen=True)
+class BASAR(Attack):
+    """Each clip is at its own stage, and each step asks for one label of every clip.
+
+    A clip starts on the way to a reference. Then it explores at random at the same distance, and probes towards the
+    clean clip. It tries the projection onto the manifold until that is adversarial, and from then on stays there.
+    """
+
+    access, minimal = Access.LABELS, True
+
+    domain: MotionDomain
+    _: KW_ONLY
+    steps: int = UNLIMITED
+    queries: int | None = 3000
+    manifold: bool = True
+    project_every: int = 100  # queries
+    stiffness: float = 1.0  # the weight of acceleration in the projection
+    scouting: int = 100  # the first queries, in which exploring means heading for other references
+    keyframes: int = 10  # between which the exploration's noise is interpolated
+    exploration: float = 0.2  # the first random step, as a share of the distance; it adapts, up to 0.4
+    probe: float = 0.1  # the first step towards the clean clip, likewise
+
+    def __post_init__(self) -> None:
+        steps = "exploration", "probe"
+        validate(self, positive=("project_every", "keyframes", *steps), shares=steps)
+
+    def start(self, model: Oracle, task: Task) -> State:
+        zeros, ones = torch.zeros_like(task.labels), task.clean.new_ones(len(task.clean))
+        return {
+            "current": task.clean,
+            "first": task.streams.uniform(),
+            "stage": zeros + _START,
+            "tries": zeros,  # at this stage
+            "projected": zeros > 0,
+            "exploration": self.exploration * ones,
+            "probe": self.probe * ones,
+        }
+
+    def step(self, model: Oracle, task: Task, state: State) -> State:
+        stage, tries, scouting = state["stage"], state["tries"], task.step < self.scouting
+        starting, exploring, probing, projecting = (stage == each for each in range(4))
+        joining = projecting | (exploring & scouting & self.manifold)
+        trial = self._trial(task, state, joining)
+        named = model.labels(trial)
+        fooled = torch.where(task.targets >= 0, named == task.targets, named != task.labels)
+
+        projected, hit = state["projected"] | (joining & fooled), fooled.to(trial)
+        following = torch.where(fooled & (exploring | probing), _PROBE, _EXPLORE)
+        following = torch.where(projecting & ~fooled & (tries + 1 < len(_STRETCHES)), _PROJECT, following)
+        due = (starting | (task.step % self.project_every == 0)) & ~projected & self.manifold
+        following = torch.where(starting & ~fooled, _START, torch.where(due, _PROJECT, following))
+        tries = torch.where(following == stage, tries + 1, 0)
+        return state | {
+            "current": select(fooled, trial, state["current"]),
+            "stage": following,
+            "tries": tries,
+            "projected": projected,
+            "exploration": (state["exploration"] * 1.2 ** ((hit - _EXPLORED) * exploring * (not scouting))).clamp(
+                1e-4, 0.4
+            ),
+            "probe": (state["probe"] * 1.5 ** ((hit - _PROBED) * probing)).clamp(1e-5, 0.5),
+            "stalled": following == _START,
+            "done": (following == _START) & (tries >= _REFERENCES * len(_APPROACH)),
+        }
+
+    def _trial(self, task: Task, state: State, joining: Tensor) -> Tensor:
+        clean, stage, tries = task.clean, state["stage"], state["tries"]
+        make = partial(Manifold, clean, self.domain.skeleton, pinned=fixes_joints(self.restriction))
+        manifold = task.cached("manifold", lambda: make(stiffness=self.stiffness))
+        change = state["current"] - clean
+        distance = length(change)
+        if task.step < self.scouting:
+            change = select(stage == _EXPLORE, self._way(task, state, _REFERENCES + task.step), change)
+            factor = torch.where(state["projected"] | (not self.manifold), 0.9, 1.3)
+        else:
+            noise = self._noise(task, change)
+            sideways = per_example(state["exploration"] * (stage == _EXPLORE), clean) * distance
+            change, factor = change.addcmul_(_scale(noise, sideways), noise), clean.new_ones(())
+        factor = torch.where(stage == _PROBE, 1 - state["probe"], factor)
+        factor = torch.where(stage == _PROJECT, clean.new_tensor(_STRETCHES)[tries % len(_STRETCHES)], factor)
+        distance = distance * per_example(factor, clean)
+
+        onto = state["projected"] | joining
+        if joining.any():
+            change = select(joining, manifold.smooth(change * _scale(change, distance)), change)
+        for _ in range(2 if onto.any() else 0):  # realigning changes the distance, but hardly the second time
+            change = change.mul_(_scale(change, distance))
+            change = select(onto, manifold.realign(change, limits=True), change)
+        change = change if onto.all() else select(onto, change, change * _scale(change, distance))
+
+        if (stage == _START).any():
+            way, share = self._way(task, state, tries // len(_APPROACH)), clean.new_tensor(_APPROACH)
+            change = select(stage == _START, per_example(share[tries % len(_APPROACH)], way) * way, change)
+        return clean + change if self.restriction is None else self._unbudgeted.confine(clean + change, clean)
+
+    def _way(self, task: Task, state: State, turn: int | Tensor) -> Tensor:
+        """To a reference. Where that has nobody, the clip stays as it is."""
+        other = rivals(task, state["first"], turn)[0]
+        return (other - task.clean) * presence(other)[..., None, None] * self.free(task)
+
+    def _noise(self, task: Task, change: Tensor) -> Tensor:
+        """Smooth in time, and somewhat stronger on the joints that have moved more."""
+        _, persons, frames, joints, axes = change.shape
+        keys = min(self.keyframes, frames)
+        times = torch.linspace(0, keys - 1, frames)[:, None]
+        blend = task.cached("blend", lambda: (1 - (times - torch.arange(keys)).abs()).clamp(min=0).to(change))
+        moved = change.square().sum(2, keepdim=True).sum(-1, keepdim=True)
+        weights = (moved + 0.01 * moved.mean((1, 3), keepdim=True)) ** 0.25
+        noise = task.streams.rough((persons, keys, joints, axes)) * weights
+        return (blend @ noise.flatten(-2)).view_as(change).mul_(self.free(task))
+
+    @cached_property
+    def _unbudgeted(self) -> "BASAR":
+        return replace(self, threat=None)
+
+
+def _scale(change: Tensor, wanted: Tensor) -> Tensor:
+    """The factor that gives each clip's change this length."""
+    return wanted / length(change).clamp(min=1e-12)

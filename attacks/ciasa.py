@@ -1,0 +1,122 @@
+"""CIASA (Liu, Akhtar and Mian 2020), and the attack that BBC's authors ran under that name."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from skelbbc.attacks.budgeted import Budgeted, vanished
+from skelbbc.attacks.goals import Goal, Loss
+from skelbbc.attacks.rule import Oracle, State, Task
+from skelbbc.attacks.smart import ACCELERATION, SMART
+from skelbbc.core.errors import UsageError
+from skelbbc.core.models import freeze
+from skelbbc.core.weights import fingerprint
+from skelbbc.motion import MotionDomain
+from skelbbc.motion.discriminator import PoseDiscriminator
+from skelbbc.motion.graph import hops
+from skelbbc.motion.kinematics import presence, time_difference, unbroken
+from skelbbc.motion.manifold import Manifold
+from skelbbc.motion.restriction import fixes_joints
+
+_ALONG_A_LIMB = 0.04, 0.04, 0.2, 0.6, 1.0  # shares of the budget, by the bones between a joint and the trunk
+_ALTERNATIONS, _SHRINKS = 3, 4
+_ADAM = 0.9, 0.999
+
+
+@dataclass(frozen=True)
+class CIASA(Budgeted):
+    """Adam on a class loss, smoothness and a pose discriminator, within an L∞ budget and with the bone lengths kept.
+
+    `discriminator` comes from `training.train_discriminator`. A restriction to some joints gives the localised mode.
+    """
+
+    norms, positive = ("linf",), ("rate",)
+
+    domain: MotionDomain
+    _: KW_ONLY
+    discriminator: PoseDiscriminator | None = None
+    steps: int = 300
+    mode: Literal["basic", "localised", "advanced"] = "basic"  # advanced: the budget grows along each limb, up to eps
+    loss: Loss = "margin"
+    rate: float = 0.01  # in the domain's units
+    smoothness: float = 10.0
+    naturalness: float = 10.0
+
+    def describe(self) -> dict[str, Any]:
+        weights = self.discriminator and fingerprint(self.discriminator.state_dict())
+        return super().describe() | {"discriminator": weights}
+
+    def check(self, goal: Goal, classes: int) -> None:
+        super().check(goal, classes)
+        if self.mode == "localised" and not fixes_joints(self.restriction):
+            raise UsageError("The localised mode needs the joints that may move. Give them with --joints.")
+
+    def start(self, model: Oracle, task: Task) -> State:
+        if self.naturalness and self.discriminator is None:
+            raise UsageError("CIASA needs a `discriminator` from training.train_discriminator, or naturalness=0.")
+        point = self._settle(task, self.random_point(task)) if task.restart else task.clean
+        return {"current": point, "mean": torch.zeros_like(point), "square": torch.zeros_like(point)}
+
+    def step(self, model: Oracle, task: Task, state: State) -> State:
+        current, unit, free = state["current"], self.domain.unit, self.free(task)
+        push = model.gradient(lambda logits: task.loss(logits, self.loss), current) * free
+        slope = unit * (push + self._plausibility_gradient(task, current) * free)
+        mean, square = slope.lerp(state["mean"], _ADAM[0]), slope.square().lerp(state["square"], _ADAM[1])
+        first, second = (1 - decay ** (task.step + 1) for decay in _ADAM)
+        moved = current - self.rate * unit * (mean / first) / ((square / second).sqrt() + 1e-8)
+        return {"current": self._settle(task, moved), "mean": mean, "square": square, "stalled": vanished(push)}
+
+    @torch.enable_grad()
+    def _plausibility_gradient(self, task: Task, current: Tensor) -> Tensor:
+        moved, present = current.detach().requires_grad_(), presence(task.clean)
+        acceleration = torch.linalg.vector_norm(time_difference(moved, present, 2), dim=-1).mean(-1).sum((1, 2))
+        loss = self.smoothness * acceleration / unbroken(present, 2).sum((1, 2)).clamp(min=1) / self.domain.unit
+        if self.naturalness and (given := self.discriminator) is not None:
+            judge: Any = task.cached("discriminator", lambda: freeze(given).to(current))
+            loss = loss + self.naturalness * judge.unnaturalness(moved, present)
+        return torch.autograd.grad(loss.sum(), moved)[0]
+
+    def _bounds(self, task: Task) -> Tensor:
+        """Each coordinate's budget."""
+        skeleton, bounds = self.domain.skeleton, self.ball.eps * self.free(task)
+        if self.mode != "advanced":
+            return bounds
+        depths = hops(skeleton)[list(skeleton.trunk or (skeleton.center,))].amin(0).clamp(max=len(_ALONG_A_LIMB) - 1)
+        return bounds * bounds.new_tensor(_ALONG_A_LIMB)[depths.long(), None]
+
+    def _settle(self, task: Task, moved: Tensor) -> Tensor:
+        """Clip and realign in turn. Realigning can leave the box, so then shrink each pose's change until it fits."""
+        bounds = task.cached("bounds", lambda: self._bounds(task))
+        pinned = self.mode == "advanced" or fixes_joints(self.restriction)
+        manifold = task.cached("manifold", lambda: Manifold(task.clean, self.domain.skeleton, pinned=pinned))
+        change = moved - task.clean
+        for _ in range(_ALTERNATIONS):
+            change = manifold.realign(change.clamp(-0.9 * bounds, 0.9 * bounds))
+        for _ in range(_SHRINKS):
+            excess = torch.where(bounds > 0, change.abs() / bounds, 0).amax((-2, -1), keepdim=True)
+            change = manifold.realign(torch.where(excess > 1, 0.98 * change / excess, change))
+        return self.confine(task.clean + change.clamp(-bounds, bounds), task.clean)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuthorsCIASA(SMART):
+    """The published SMART, with the adversary's own acceleration penalised in place of the perturbation's.
+
+    It has no budget, no realignment and no discriminator: that of their program passes no gradient.
+    """
+
+    name = "ciasa"
+
+    loss: Loss = "ce"
+    rate: float = 0.01
+    max_step: float = 0.005
+
+    def perceptual_gradient(self, clean: Tensor) -> Callable[[Tensor], Tensor]:
+        with torch.enable_grad():
+            clips = clean.detach().requires_grad_()
+            (own,) = torch.autograd.grad(time_difference(clips, presence(clean), 2).square().sum(), clips)
+        of_the_change = super().perceptual_gradient(clean)
+        return lambda moved: of_the_change(moved) + ACCELERATION * own

@@ -1,0 +1,90 @@
+"""The fast minimum-norm attack (Pintor et al. 2021)."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from skelbbc.attacks.budgeted import vanished
+from skelbbc.attacks.engine import Attack
+from skelbbc.attacks.rule import Oracle, State, Task
+from skelbbc.core import losses
+from skelbbc.core.norms import per_example, select, shorten, shorten_l1
+from skelbbc.core.settings import validate
+from skelbbc.core.threats import THREATS
+
+_CLIPS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "linf": lambda change, radius: change.clamp(-radius, radius),
+    "l2": shorten,
+    "l1": shorten_l1,
+}
+_DUALS = {"linf": 1, "l2": 2, "l1": math.inf}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FMN(Attack):
+    """Descends the margin within a ball that shrinks while the point is adversarial, and grows while it is not.
+
+    It sets out towards the class whose boundary looks nearest, of the `rivals` most likely ones.
+    """
+
+    minimal = True
+
+    norm: Literal["linf", "l2", "l1"] = "linf"
+    rivals: int = 5
+    stride: float = 0.3  # the first step, as a share of the radius; it falls to a hundredth
+    pace: float = 0.05  # the share by which the radius changes at first; it falls to 0.001
+
+    def __post_init__(self) -> None:
+        validate(self, positive=("rivals", "stride", "pace"), shares=("pace",))
+
+    def start(self, model: Oracle, task: Task) -> State:
+        aim, nearest = task.targets, task.clean.new_full(task.labels.shape, torch.inf)
+        state = {"current": task.clean, "trial": task.clean, "size": nearest, "radius": torch.zeros_like(nearest)}
+        if not (task.targets >= 0).all():
+            ranking = losses.other_logits(model.logits(task.clean), task.labels).argsort(dim=1, descending=True)
+            aim = ranking[:, 0]
+            for rival in ranking[:, :-1].T[: self.rivals]:
+                distance = self._look(model, task, rival, task.clean)[2]
+                aim, nearest = torch.where(distance < nearest, rival, aim), distance.fmin(nearest)
+        return state | {"aim": aim}
+
+    def _look(self, model: Oracle, task: Task, aim: Tensor, at: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The logits, the gradient, and the distance to the boundary if the model were linear."""
+        lead = partial(_lead, task, aim)
+        logits, slope = model.logits_and_gradient(lead, at)
+        slope = slope * self.free(task)
+        return logits, slope, lead(logits) / torch.linalg.vector_norm(slope.flatten(1), _DUALS[self.norm], dim=1)
+
+    def step(self, model: Oracle, task: Task, state: State) -> State:
+        trial, ball, left = state["trial"], THREATS[self.norm](1), (1 + math.cos(math.pi * task.step / self.steps)) / 2
+        pace, stride = 0.001 + left * (self.pace - 0.001), self.stride * (0.01 + 0.99 * left)
+        logits, slope, distance = self._look(model, task, state["aim"], trial)
+        met, size = task.met(logits), ball.measure(trial, task.clean).to(trial)
+        better = met & (size < state["size"])
+        best = torch.where(better, size, state["size"])
+        reaching = ((size + distance.nan_to_num(0, 0, 0).clamp(min=0)) * 1.02).fmax(state["radius"] * (1 + pace))
+        radius = torch.where(best.isinf(), reaching.clamp(max=1e4 * self.domain.unit), state["radius"] * (1 + pace))
+        radius = torch.where(met, state["radius"].fmin(best) * (1 - pace), radius)
+        reach = per_example(radius, trial)
+        change = _CLIPS[self.norm](trial - task.clean - stride * reach * ball.steepest(slope), reach)
+        stalled = vanished(slope) & best.isinf()
+        return {
+            "current": select(better, trial, state["current"]),
+            "trial": self.confine(task.clean + change, task.clean),
+            "size": best,
+            "radius": radius,
+            "aim": torch.where(met, logits.argmax(1), state["aim"]),
+            "stalled": stalled,
+            "done": stalled & (not model.randomized),
+        }
+
+
+def _lead(task: Task, aim: Tensor, logits: Tensor) -> Tensor:
+    """Of the label over the class `aim`; towards a target, of the best other class."""
+    ahead = torch.where(task.targets >= 0, losses.other_logits(logits, aim).argmax(1), task.labels)
+    return losses.label_logit(logits, ahead) - losses.label_logit(logits, aim)

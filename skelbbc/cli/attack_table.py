@@ -1,0 +1,83 @@
+"""What `skelbbc attack` prints."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import click
+
+from skelbbc.cli.output import Document, clips, percent, table
+
+_ENDLESS = 10**9  # steps
+
+
+def attack_table(document: Document) -> None:
+    models = document["models"]
+    unit, factor = ("mm", 1000) if document["units"] == "m" else (document["units"], 1)
+
+    def number(value: float | None, form: str) -> str:
+        return "-" if value is None else form.format(value)
+
+    def size(value: float | None) -> str:
+        return number(value and factor * value, f"{{:.2f}} {unit}")
+
+    def outcome(model: Document) -> tuple[object, ...]:
+        interval = "{:.1%} to {:.1%}".format(*model["robust_interval"])
+        accuracies = percent(model["clean_accuracy"]), percent(model["robust_accuracy"]), interval
+        return *accuracies, model["fooled"], size(model["sizes"]["mean"]), size(model["sizes"]["max"]), model["count"]
+
+    def published(model: Document) -> tuple[object, ...]:
+        lengths = size(model["l"]), size(model["delta_a"]), number(model["delta_alpha"], "{:.2f}°")
+        shares = number(model["delta_bone"], "{:.2%}"), percent(model["on_manifold"])
+        return *lengths, *shares, number(model["queries"], "{:.0f}")
+
+    click.echo(f"\n{document['attack']['name'].upper()} ({', '.join(_manner(document))}) on {clips(document)}\n")
+    header = "Model", "Clean", "Under attack", "95% interval", "Fooled", "Mean shift", "Max shift", "Count"
+    table(header, [(name, *outcome(model)) for name, model in models.items()])
+    click.echo()
+    header = "Model", "l", "Δa", "Δα", "ΔB/B", "On manifold", "Queries"  # type: ignore[assignment]
+    table(header, [(name, *published(model)) for name, model in models.items()])
+    click.echo("\nShifts are joint displacements, as medians over the fooled clips; the second table has their means.")
+    click.echo("One attack gives only an upper bound on robustness.")
+    for name, model in models.items():
+        for warning in _warnings(document, name, model):
+            click.echo(f"Warning: {warning}")
+
+
+def _manner(document: Document) -> Iterator[str]:
+    """The main settings, the threat model and the goal."""
+    settings, limits = document["attack"]["settings"], document["attack"].get("restriction", {})
+    forms = {"mode": "{}", "loss": "{} loss", "norm": "least {}", "steps": "{} steps", "restarts": "{} runs"}
+    forms |= {"eot": "EoT over {} draws", "queries": "{} queries", "change": "bones ±{:.0%}"}
+    yield from (form.format(settings[key]) for key, form in forms.items() if settings.get(key, _ENDLESS) != _ENDLESS)
+    if settings.get("manifold") is False:
+        yield "no manifold"
+    if document["budget"] or "change" not in settings:
+        yield document["budget"] or "no budget"
+    if limits.get("joints"):
+        yield f"only {' '.join(limits['joints'])}"
+    if limits.get("frames"):
+        spans = [[frame for _, frame in run] for _, run in groupby(enumerate(limits["frames"]), lambda p: p[1] - p[0])]
+        yield "frames " + " ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
+    if limits.get("bone_cap"):
+        yield f"bones within {100 * limits['bone_cap']:g}%"
+    if document["source_classes"]:
+        yield f"from {' and '.join(document['source_classes'])}"
+    if document["target"] is not None:
+        yield f"towards {document['target']}"
+    elif "goal" in document:
+        yield "most confident error"
+    if document["surrogate"]:
+        yield f"through {document['surrogate']}"
+
+
+def _warnings(document: Document, name: str, model: Document) -> Iterator[str]:
+    settings, access = document["attack"]["settings"], document["access"]
+    if model["stalled"]:
+        cause = {"gradients": "the gradient vanished", "scores": "the scores never changed", "labels": "no start found"}
+        advice = " Use --loss margin." * (access == "gradients" and settings.get("loss") == "ce")
+        count = f"{model['stalled']} of the clips that stand"
+        yield f"on {name} {cause[access]} for {count}, so they were not really tested.{advice}"
+    if model["non_finite"]:
+        yield f"{name} gave NaN or infinity on {model['non_finite']} clips; do not trust its figure."
+    if model["randomized"] and access == "gradients" and "eot" not in settings:
+        yield f"{name} is randomised, so single gradients mislead. Use --eot 20."
