@@ -11,6 +11,7 @@ from skelbbc.attacks.fgsm import FGSM
 from skelbbc.attacks.fmn import FMN
 from skelbbc.attacks.geometry import Geometry
 from skelbbc.attacks.goals import ConfidentError, FirstError, Goal, LeastLikely, OutsideTop, Target
+from skelbbc.attacks.logit_matching import LogitMatching
 from skelbbc.attacks.pgd import PGD
 from skelbbc.attacks.query_limited import QueryLimited
 from skelbbc.attacks.result import AttackResult
@@ -51,6 +52,7 @@ __all__ = [
     "Goal",
     "LeastLikely",
     "Linf",
+    "LogitMatching",
     "Oracle",
     "OutsideTop",
     "QueryLimited",

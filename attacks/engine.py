@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, get_type_hints
 
 import numpy as np
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from skelbbc.attacks.result import AttackResult
 from skelbbc.attacks.rule import Rule
 from skelbbc.attacks.search import Search, Setup
 from skelbbc.core.checkpoint import Checkpoint
+from skelbbc.core.domain import Domain
 from skelbbc.core.errors import DataError, UsageError, choose, is_out_of_memory
 from skelbbc.core.examples import Examples, TensorExamples
 from skelbbc.core.extras import Extras
@@ -33,6 +34,10 @@ class Attack(Rule):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls.name = vars(cls).get("name", cls.__name__.lower())
+
+    @classmethod
+    def suits(cls, domain: Domain) -> bool:
+        return isinstance(domain, get_type_hints(cls)["domain"])
 
     @classmethod
     def recipe(cls, name: str, domain: Any, /, **changes: object) -> Self:

@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from types import ModuleType
+from typing import Any
 
 __version__ = "0.1.0"
 
@@ -23,8 +23,10 @@ _PACKAGES = {
 }
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     """Import a subpackage on first use, so that `skelbbc --help` does not wait for torch."""
+    if name == "evaluate":
+        return __getattr__("evaluation").evaluate
     if name in _PACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -70,8 +70,7 @@ def _command(name: str, summary: str, access: str, threat: str, *flags: Flag) ->
             document = runs.attack(name, settings=settings, **options.with_flags({}, **job))
         output.emit(document, as_json, attack_table)
 
-    models = click.option("--model", "models", multiple=True, metavar="NAME", help="Repeatable.  [default: all]")
-    for flag in reversed([options.run, models, *flags, *_SHARED]):
+    for flag in reversed([options.run, options.models, *flags, *_SHARED]):
         flag(run)
     text = f"{summary}\n\nAccess: {_ACCESS.get(access, access)}.\n\nThreat model: {threat}."
     return click.command(name, help=text, short_help=summary)(run)

@@ -14,6 +14,7 @@ from skelbbc.cli.attack import attack
 from skelbbc.cli.data import data
 from skelbbc.cli.defend import defend
 from skelbbc.cli.demo import demo
+from skelbbc.cli.evaluate import evaluate
 from skelbbc.cli.export import export
 from skelbbc.cli.options import Group
 from skelbbc.cli.output import is_first_process
@@ -63,7 +64,7 @@ class _Top(Group):
 @click.group(
     "skelbbc",
     cls=_Top,
-    commands=[demo, data, train, defend, attack, render, predict, export, runs],
+    commands=[demo, data, train, defend, attack, evaluate, render, predict, export, runs],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(skelbbc.__version__, prog_name="skelbbc")

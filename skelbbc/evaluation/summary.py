@@ -3,14 +3,26 @@
 from statistics import NormalDist
 from typing import Any
 
+from torch import Tensor
+
 from skelbbc.attacks import AttackResult
 
 
-def wilson_interval(hits: int, count: int, confidence: float = 0.95) -> tuple[float, float]:
+def wilson_interval(hits: float, count: int, confidence: float = 0.95) -> tuple[float, float]:
     z = NormalDist().inv_cdf((1 + confidence) / 2)
     middle = (hits + z**2 / 2) / (count + z**2)
     half = z / (count + z**2) * (hits * (count - hits) / count + z**2 / 4) ** 0.5
     return max(0.0, middle - half), min(1.0, middle + half)
+
+
+def share(values: Tensor) -> float | None:
+    return float(values.double().mean()) if len(values) else None
+
+
+def figure(accuracy: Tensor) -> dict[str, Any]:
+    """From each example's accuracy."""
+    interval = wilson_interval(float(accuracy.sum()), len(accuracy)) if len(accuracy) else None
+    return {"count": len(accuracy), "accuracy": share(accuracy), "interval": interval}
 
 
 def summarize(result: AttackResult) -> dict[str, Any]:
@@ -25,10 +37,7 @@ def summarize(result: AttackResult) -> dict[str, Any]:
         name: float(values[fooled].double().quantile(0.5)) if fooled.any() else None
         for name, values in (result.sizes | {"steps": result.steps}).items()
     }
-    means = {
-        name: float(values[fooled].double().mean()) if fooled.any() else None
-        for name, values in (result.sizes | {"queries": result.queries}).items()
-    }
+    means = {name: share(values[fooled]) for name, values in (result.sizes | {"queries": result.queries}).items()}
     return {
         "count": count,
         "clean_accuracy": int(result.correct.sum()) / count,

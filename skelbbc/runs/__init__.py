@@ -4,6 +4,7 @@ from skelbbc.runs.adversaries import export_adversaries
 from skelbbc.runs.attacking import attack
 from skelbbc.runs.defending import defend
 from skelbbc.runs.demonstration import demo
+from skelbbc.runs.evaluating import evaluate
 from skelbbc.runs.exporting import export
 from skelbbc.runs.folder import Run
 from skelbbc.runs.listing import overview
@@ -17,6 +18,7 @@ __all__ = [
     "attack",
     "defend",
     "demo",
+    "evaluate",
     "export",
     "export_adversaries",
     "load_model",

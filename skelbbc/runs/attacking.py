@@ -9,16 +9,14 @@ from skelbbc.attacks import ATTACKS, Access, Attack, ResultFolder
 from skelbbc.attacks.engine import BATCH_SIZE
 from skelbbc.core import parallel, plugins
 from skelbbc.core.errors import UsageError
-from skelbbc.core.examples import Examples
 from skelbbc.core.files import digest
 from skelbbc.core.models import fast_path_settings, is_randomized
 from skelbbc.core.settings import changed, setting_types
-from skelbbc.datasets import Store
 from skelbbc.evaluation import summarize
 from skelbbc.evaluation.stored import complete
 from skelbbc.motion import MotionRestriction
 from skelbbc.runs import choosing
-from skelbbc.runs.folder import ModelFolder, Run
+from skelbbc.runs.folder import Run
 from skelbbc.runs.models import identity, load_model, pick_device, report, require_gradients
 
 __all__ = ["ATTACKS", "attack"]
@@ -80,14 +78,15 @@ def attack(
 
         job = {"attack": chosen.describe(), "seed": seed, "split": on} | fast_path_key()
         job |= {"goal": goal.describe()} if goal else {}
-        job |= {"code": plugins.source_hash(plugins.resolved(name))} if choosing.is_own(name) else {}
+        job |= code_key(name)
         options = {"seed": seed, "batch_size": batch_size, "references": store.split("train"), "force": force}
         rows = {}
         for folder in folders:
             model = load_model(run, folder.name, device)
             if chosen.access is Access.GRADIENTS:
                 require_gradients(model if guide is None else guide)
-            key = job | result_key(run, folder, store, examples) | ({"surrogate": identity(*other)} if other else {})
+            key = job | {"model": identity(run, folder), "clips": [store.fingerprint, digest(examples.ids.tolist())]}
+            key |= {"surrogate": identity(*other)} if other else {}
             results, title = ResultFolder.keyed(folder.attacks_folder, chosen.name, key), chosen.name.upper()
             with choosing.guarded(name):
                 how: Any = options | {"title": f"{title} on {folder.name}", "goal": goal, "surrogate": guide}
@@ -121,10 +120,13 @@ def _within(chosen: Attack, eps: str | None, norm: str | None, reach: str | None
     return replace(chosen, threat=chosen.domain.threat(norm or usual, eps, reach))
 
 
+def code_key(name: str) -> dict[str, str]:
+    """Tells apart a user's attacks, and the versions of their file."""
+    if not choosing.is_own(name):
+        return {}
+    return {"class": name.rpartition(":")[2], "code": plugins.source_hash(plugins.resolved(name))}
+
+
 def fast_path_key() -> dict[str, str]:
     path = fast_path_settings()
     return {} if path.enabled and not path.bfloat16 else {"gradients": "bfloat16" if path.enabled else "plain"}
-
-
-def result_key(run: Run, folder: ModelFolder, store: Store, examples: Examples) -> dict[str, Any]:
-    return {"model": identity(run, folder), "clips": [store.fingerprint, digest(examples.ids.tolist())]}

@@ -1,0 +1,34 @@
+"""Logit matching: no head behind a victim can tell two inputs apart that the victim gives the same logits."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from skelbbc.attacks.apgd import APGD
+from skelbbc.attacks.rule import Oracle, State, Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogitMatching(APGD):
+    """APGD towards the logits of a reference. Call it with the bare victim as the surrogate.
+
+    Run `n` takes the nearest reference of the `n`-th nearest wrong class.
+    """
+
+    name = "logit-matching"
+
+    logits: Tensor = field(repr=False)  # the victim's, of references that the defended model is sure of
+    classes: Tensor = field(repr=False)  # what the defended model takes those for
+
+    def aims(self, model: Oracle, task: Task) -> State:
+        own = model.logits(task.clean)
+        logits, classes = self.logits.to(own), self.classes.to(own.device).expand(len(own), -1)
+        distances = torch.cdist(own, logits).masked_fill(classes == task.labels[:, None], torch.inf)
+        nearest = torch.full_like(own, torch.inf).scatter_reduce(1, classes, distances, "amin")
+        least, aim = (each[:, min(task.restart, own.shape[1] - 1)] for each in nearest.sort(stable=True))
+        wanted = logits[distances.masked_fill(classes != aim[:, None], torch.inf).argmin(1)]
+        return {"wanted": wanted, "idle": least.isinf()}
+
+    def objective(self, task: Task, state: State, logits: Tensor) -> Tensor:
+        return (logits - state["wanted"]).square().sum(1)

@@ -1,0 +1,84 @@
+import textwrap
+from typing import Any
+
+import click
+
+from skelbbc.cli import options, output
+from skelbbc.cli.output import Document
+
+
+def _show(document: Document, form: str | None) -> None:
+    from skelbbc.viz import tables
+
+    def say(text: str) -> None:
+        click.echo(textwrap.fill(text, 118, subsequent_indent="  "))
+
+    if form:
+        click.echo(tables.render_table(document, form), nl=False)
+        return
+    click.echo(f"\n{tables.caption(document)}\n")
+    output.table(*tables.table(document))
+    click.echo()
+    for line in (*tables.notes(document), "", *document["verdict"]):
+        say(line)
+    for name, model in document["models"].items():
+        for row in (row for row in model["diagnostics"] if row["status"] == "alarm"):
+            say(f"Alarm on {name}: {row['verdict']} {row['evidence']}")
+    if any(model["rejection"] and model["rejection"]["stored"] for model in document["models"].values()):
+        say("`predict` and `export` now reject inputs below each model's threshold.")
+    click.echo(f"\nWrote {document['files']['report']}, and the table as evaluation.json, .csv, .md and .tex beside it")
+
+
+@click.command()
+@options.run
+@options.models
+@click.option(
+    "--suite",
+    type=click.Choice(["quick", "standard", "paper"]),
+    default="standard",
+    help="paper is standard, with the published SMART, CIASA and BASAR beside it.  [default: standard]",
+)
+@click.option("--eps", metavar="SIZE", help="The budget, such as 5mm or 2px.  [default: 10mm; 2-D: 0.6% of height]")
+@click.option("--norm", metavar="linf|l2|l1|l0", help="Its norm.  [default: linf]")
+@options.reach
+@click.option("--attack", "attacks", multiple=True, metavar="NAME|FILE.py:CLASS", help="One more. Repeatable.")
+@click.option(
+    "--fail-under",
+    multiple=True,
+    metavar="[CLASS=]SHARE",
+    help="Exit with 1 if a worst case is lower or unreliable, as in 80% or fall=0.9. Repeatable.",
+)
+@click.option(
+    "--tpr",
+    type=click.FloatRange(0, 1, min_open=True),
+    help="The share of correct validation clips that the threshold accepts.  [default: 0.99]",
+)
+@click.option("--store-threshold/--no-store-threshold", default=True, help="For predict and export.  [default: on]")
+@click.option("--format", "form", type=click.Choice(["csv", "markdown", "latex"]), help="Print only the table, so.")
+@click.option("--out", type=options.PATH, help="A folder, or an .html file.  [default: the run]")
+@options.on
+@options.limit
+@options.force
+@options.moved_data
+@options.own_code
+@options.fast_path
+@options.seed
+@options.device
+@options.batch_size
+@options.as_json
+def evaluate(as_json: bool, form: str | None, **job: Any) -> None:
+    """Measure each model's worst case over many attacks, check that figure, and write an HTML report."""
+    if form and as_json:
+        raise click.UsageError("Give --format or --json, not both.")
+    from skelbbc import runs
+
+    with options.opened(job):
+        document = runs.evaluate(**options.with_flags({}, **job))
+    output.emit(document, as_json, lambda document: _show(document, form))
+    for gate in (gate for gate in document["gates"] if not gate["passed"] and output.is_first_process()):
+        where = gate["model"] + f", class {gate['class']}" * (gate["class"] is not None)
+        found = "has no examples" if gate["found"] is None else f"keeps {gate['found']:.1%}"
+        doubt = " by an unreliable figure" * (not document["models"][gate["model"]]["reliable"])
+        click.echo(f"Failed: {where} {found}{doubt}, and {gate['required']:.1%} is required.", err=True)
+    if not document["passed"]:
+        raise SystemExit(1)

@@ -1,0 +1,158 @@
+"""Running attacks on one model, and keeping each example's worst outcome."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from skelbbc.attacks import Attack, AttackResult, Goal, ResultFolder
+from skelbbc.core.domain import Domain
+from skelbbc.core.examples import Batch, Examples
+from skelbbc.core.files import digest
+from skelbbc.core.streams import Streams
+from skelbbc.core.threats import Threat
+from skelbbc.evaluation.stored import complete
+from skelbbc.evaluation.subject import Subject
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Where results are kept, and all else that they depend on."""
+
+    folder: Path
+    key: dict[str, Any] = field(default_factory=dict)
+    data: str = ""  # its fingerprint
+    surrogate: Any = None  # the identity of the bare victim
+    earlier: Sequence[ResultFolder] = ()  # other attacks on the same model and data
+    force: bool = False
+    title: str = "the model"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One attack, with a row for every example of the evaluation."""
+
+    folder: ResultFolder | None
+    accuracy: Tensor  # on its adversaries; the clean accuracy where it made none
+    steps: Tensor
+    queries: Tensor
+
+
+class Bench:
+    """`accuracy` is each example's worst so far: 0 or 1, or for a randomised model the share of fresh draws."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        domain: Domain,
+        threat: Threat,
+        examples: Examples,
+        references: Examples | None,
+        storage: Storage,
+    ) -> None:
+        self.subject, self.domain, self.threat, self.examples = subject, domain, threat, examples
+        self.references, self.storage = references, storage
+        self.clean = subject.answers(examples, "clean")
+        self.accuracy, self.prediction = self.clean.accuracy.clone(), self.clean.prediction
+        # Draws that choose the worst adversary would flatter it, so others measure it.
+        self._estimate = subject.answers(examples, "choose").accuracy if subject.randomized else self.accuracy.clone()
+        self.correct = self._estimate > 0
+        self.distance = torch.where(self._estimate > 0.5, torch.inf, 0).double()  # of the nearest adversary
+        self.score = torch.full_like(self.distance, -torch.inf)  # the best acceptance of an error within the threat
+        self.source = torch.full_like(self.prediction, -1)  # among `folders`, of the worst adversary
+        self.folders: list[tuple[str, ResultFolder]] = []
+        self.rows: list[dict[str, Any]] = []
+        self._places = {name: row for row, name in enumerate(examples.ids.tolist())}
+
+    @property
+    def standing(self) -> Tensor:
+        return self._estimate > 0
+
+    def store(
+        self,
+        title: str,
+        attack: Attack,
+        examples: Examples,
+        *,
+        guide: nn.Module | None = None,
+        model: nn.Module | None = None,
+        goal: Goal | None = None,
+        listed: bool = False,
+        key: dict[str, Any] | None = None,
+    ) -> ResultFolder:
+        """Run the attack, or find its results. `listed` ones lie where `skelbbc attack` keeps its own."""
+        storage, subject = self.storage, self.subject
+        key = storage.key | (key or {}) | {"attack": attack.describe()}
+        key |= {"clips": [storage.data, digest(examples.ids.tolist())]} | ({"goal": goal.describe()} if goal else {})
+        key |= {} if guide is None else {"surrogate": storage.surrogate}
+        key |= {"repaired": True} if subject.probabilities or subject.hidden_noise else {}
+        results = ResultFolder.keyed(storage.folder if listed else storage.folder / "suite", attack.name, key)
+        options: Any = {"seed": subject.seed, "batch_size": subject.batch_size, "references": self.references}
+        options |= {"surrogate": guide, "goal": goal, "force": storage.force, "title": f"{storage.title}: {title}"}
+        complete(results, key, attack, model or subject.model, examples, **options)
+        return results
+
+    def run(self, name: str, title: str, attack: Attack, chosen: Tensor | None = None, **options: Any) -> Outcome:
+        """Attack the `chosen` examples, or those that stand. Within the threat, it gets a row of the table."""
+        chosen = self.standing if chosen is None else chosen
+        before, results = self.standing, None
+        if chosen.any():
+            results = self.store(title, attack, self.examples.subset(chosen.nonzero()[:, 0].numpy()), **options)
+        outcome = self.take(title, results)
+        if attack.threat == self.threat or (before != self.standing).any():
+            self.note(name, title, attack.access.name.lower(), int((chosen & self.correct).sum()), before)
+        return outcome
+
+    def note(self, name: str, title: str, access: str, attacked: int, before: Tensor) -> None:
+        broken, left = int((before & ~self.standing).sum()), float(self.accuracy.mean())
+        self.rows.append(
+            {"name": name, "title": title, "access": access, "attacked": attacked, "broken": broken, "accuracy": left}
+        )
+
+    def broken_by(self, name: str) -> int | None:
+        """How many examples that attack was the first to break. None if it did not run."""
+        found = [row["broken"] for row in self.rows if row["name"] == name]
+        return sum(found) if found else None
+
+    def take(self, title: str, results: ResultFolder | None) -> Outcome:
+        """Whatever these results hold within the threat counts in the worst case."""
+        blank = torch.zeros_like(self.prediction)
+        outcome = Outcome(results, self.clean.accuracy.clone(), blank, blank.clone())
+        if results is None:
+            return outcome
+        self.folders.append((title, results))
+        for part in results.parts():
+            places = torch.tensor([self._places.get(name, -1) for name in part.ids.tolist()])
+            useful = (places >= 0) & self.correct[places] & ((part.prediction != part.labels) | self.subject.randomized)
+            for some in useful.nonzero()[:, 0].split(self.subject.batch_size) if useful.any() else ():
+                self._weigh(part, some, places[some], outcome)
+        return outcome
+
+    def _weigh(self, part: AttackResult, some: Tensor, rows: Tensor, outcome: Outcome) -> None:
+        subject, clean = self.subject, self.examples.batch(rows.numpy())
+        batch = Batch(part.adversarial[some], clean.labels, clean.extras)
+        streams = Streams.of(self.examples.ids[np.asarray(rows)], subject.seed).branch(len(self.folders))
+        fresh = subject.answer(batch, streams)
+        if subject.randomized:
+            estimate, accuracy = subject.answer(batch, streams.branch("choose")).accuracy, fresh.accuracy
+        else:  # the engine has confirmed these errors
+            estimate = accuracy = torch.zeros_like(fresh.accuracy)
+        prediction = fresh.prediction if subject.randomized else part.prediction[some]
+        outcome.accuracy[rows], outcome.steps[rows], outcome.queries[rows] = (
+            accuracy,
+            part.steps[some],
+            part.queries[some],
+        )
+
+        wrong, allowed = estimate <= 0.5, self.threat.allows(batch.inputs, clean.inputs)
+        size = self.threat.measure(batch.inputs, clean.inputs)
+        self.distance[rows[wrong]] = self.distance[rows].minimum(size)[wrong]
+        counts = wrong & allowed & (prediction != batch.labels)
+        self.score[rows[counts]] = self.score[rows].maximum(fresh.score)[counts]
+        worse = allowed & (estimate < self._estimate[rows])
+        self._estimate[rows[worse]], self.accuracy[rows[worse]] = estimate[worse], accuracy[worse]
+        self.prediction[rows[worse]], self.source[rows[worse]] = prediction[worse], len(self.folders) - 1

@@ -1,0 +1,149 @@
+"""One model's whole evaluation."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from skelbbc.attacks import Attack
+from skelbbc.attacks.engine import BATCH_SIZE
+from skelbbc.core.domain import Domain
+from skelbbc.core.errors import DataError, UsageError, choose
+from skelbbc.core.examples import Batch, as_examples
+from skelbbc.core.rejection import threshold_at
+from skelbbc.core.streams import Streams
+from skelbbc.core.threats import Threat
+from skelbbc.evaluation import breakdown, rejection, stress
+from skelbbc.evaluation.bench import Bench, Storage
+from skelbbc.evaluation.diagnostics import diagnose
+from skelbbc.evaluation.gradients import survey
+from skelbbc.evaluation.subject import Subject
+from skelbbc.evaluation.suites import SUITES, Campaign, Extra, Suite
+from skelbbc.evaluation.summary import figure
+
+_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Adversary:
+    """One example that fell, to look at. Classes are numbers."""
+
+    id: str
+    attack: str
+    label: int
+    clean: Tensor
+    adversarial: Tensor
+    clean_confidence: float
+    prediction: int
+    confidence: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    figures: dict[str, Any]  # JSON data, as under `models` in the command's document
+    accuracy: Tensor  # each example's, in the worst case
+    adversaries: list[Adversary]
+
+
+def evaluate(
+    model: nn.Module,
+    test: Dataset[Any],
+    domain: Domain | None = None,
+    *,
+    threat: Threat | None = None,
+    suite: str | Suite = "standard",
+    train: Dataset[Any] | None = None,
+    val: Dataset[Any] | None = None,
+    surrogate: nn.Module | None = None,
+    attacks: Sequence[Attack | Extra] = (),
+    classes: Sequence[str] | None = None,
+    tpr: float = 0.99,
+    seed: int = 0,
+    batch_size: int = BATCH_SIZE,
+    storage: Storage | None = None,
+) -> Evaluation:
+    """The worst case for each example of `test` over a suite of attacks, and all that says whether to believe it.
+
+    `train` gives attacks their references, and `val` sets the threshold for rejection. A defence is also attacked
+    through its victim; for another model, `surrogate` can play that part. `domain` defaults to the model's own.
+    """
+    if (domain := domain or getattr(model, "domain", None)) is None:
+        raise UsageError("This model does not know its domain. Give `domain`.")
+    if not 0 < tpr <= 1:
+        raise UsageError(f"The true-positive rate must be above 0 and at most 1, not {tpr}.")
+    if not (threat := threat or domain.threat()).eps:
+        raise UsageError("An evaluation needs a budget above 0.")
+    if not (examples := as_examples(test)):
+        raise DataError("There are no examples to evaluate on.")
+    plan = choose("suite", suite, SUITES) if isinstance(suite, str) else suite
+    domain.check(next(examples.batches(batch_size)).inputs)
+    subject = Subject(model, examples, seed, batch_size)
+    known = torch.empty(0)
+    if held_out := val is not None and as_examples(val):
+        answers = subject.answers(held_out, "held out")
+        known = answers.score[answers.prediction == held_out.labels]
+    threshold = threshold_at(known, tpr) if len(known) else None
+
+    with ExitStack() as stack:
+        storage = storage or Storage(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        bench = Bench(subject, domain, threat, examples, None if train is None else as_examples(train), storage)
+        campaign = Campaign(bench, plan, survey(subject, domain, examples), subject.victim or surrogate)
+        campaign.with_gradients()
+        campaign.own([each if isinstance(each, Extra) else Extra(each) for each in attacks])
+        campaign.comparisons()
+        campaign.without_gradients()
+        figures: dict[str, Any] = {"paper": stress.published_protocol(campaign)}
+        campaign.earlier()
+        if threshold is not None:
+            rejection.attack_the_score(campaign, known)
+        figures |= {"unseen": stress.unseen_threats(campaign), "distal": stress.distal_examples(campaign, threshold)}
+        adversaries = _typical(bench)
+
+    right, faults = bench.clean.prediction == examples.labels, stress.natural_faults(campaign, threshold)
+    clean, robust = figure(bench.clean.accuracy), figure(bench.accuracy)
+    figures = {
+        "count": len(examples),
+        **{
+            f"{which}_{key}": row[key]
+            for which, row in (("clean", clean), ("robust", robust))
+            for key in ("accuracy", "interval")
+        },
+        **diagnose(campaign),
+        "attacks": bench.rows,
+        **breakdown.by_class(bench, classes or [str(number) for number in range(subject.classes)], threshold),
+        "curves": breakdown.curves(campaign),
+        "gradients": campaign.gradients and campaign.gradients.histogram,
+        "calibration_error": rejection.calibration_error(bench.clean.confidence, right),
+        "rejection": None,
+        **figures,
+        "faults": faults,
+    }
+    if threshold is not None:
+        figures["rejection"] = rejection.thresholded(right, bench.clean.score, bench.score, threshold) | {
+            "score": "own" if subject.scores_itself else "confidence",
+            "held_out": len(known),
+            "noise_rejected": next((row["rejected"] for row in faults if row["name"] == "noise"), None),
+            "stored": False,
+        }
+    return Evaluation(figures, bench.accuracy, adversaries)
+
+
+def _typical(bench: Bench) -> list[Adversary]:
+    """A few of different classes, chosen by their ids alone."""
+    fallen = (bench.source >= 0) & (bench.prediction != bench.examples.labels)
+    found = []
+    for name in bench.examples.subset(fallen.nonzero()[:, 0].numpy()).limit(_SHOWN).ids.tolist():
+        (row,) = np.flatnonzero(bench.examples.ids == name)
+        (title, results), clean = bench.folders[int(bench.source[row])], bench.examples.batch([row])
+        moved = Batch(results.adversary(name)[None], clean.labels, clean.extras)
+        answer = bench.subject.answer(moved, Streams.of(bench.examples.ids[[row]], bench.subject.seed))
+        before, after = float(bench.clean.confidence[row]), (int(bench.prediction[row]), float(answer.confidence))
+        found.append(Adversary(name, title, int(clean.labels), clean.inputs[0], moved.inputs[0], before, *after))
+    return found

@@ -1,0 +1,106 @@
+"""The model under evaluation: what it turns out to be, and how its answers are judged."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from skelbbc.core.examples import Batch, Examples
+from skelbbc.core.extras import beside
+from skelbbc.core.models import Defense, call, check_logits, device_of, freeze, full_precision, is_randomized
+from skelbbc.core.rejection import acceptance, own_score
+from skelbbc.core.streams import Streams
+from skelbbc.training.loop import seeded
+
+DRAWS = 10  # of a randomised model, for each verdict
+_NOISE = 1e-5  # of the largest logit; a GPU's kernels can differ by less from call to call
+
+
+class _Repaired(Defense):
+    """Gives logits for probabilities, and owns up to randomness."""
+
+    def __init__(self, model: nn.Module, probabilities: bool, hidden_noise: bool) -> None:
+        super().__init__(model)
+        self.probabilities, self.hidden_noise = probabilities, hidden_noise
+        self.randomized = hidden_noise or is_randomized(model)
+
+    def forward(self, inputs: Tensor, streams: Streams | None = None) -> Tensor:
+        if streams is None or not self.randomized:
+            outputs = self.victim(inputs)
+        elif self.hidden_noise:
+            with seeded(inputs.device, int(streams.keys.sum()) % 2**63):
+                outputs = self.victim(inputs)
+        else:
+            outputs = self.victim(inputs, streams)
+        return _log(outputs) if self.probabilities else outputs
+
+    def rejection_score(self, inputs: Tensor) -> Tensor | None:
+        return None if (score := own_score(self.victim, inputs)) is None else -score
+
+
+def _log(probabilities: Tensor) -> Tensor:
+    return (probabilities + torch.finfo(probabilities.dtype).tiny).log()
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One row for each example, on the CPU. For a randomised model, all but `accuracy` come from one draw."""
+
+    accuracy: Tensor  # the share of draws that are right
+    logits: Tensor
+    score: Tensor  # for acceptance
+
+    @property
+    def prediction(self) -> Tensor:
+        return self.logits.argmax(1)
+
+    @property
+    def confidence(self) -> Tensor:
+        return self.logits.double().softmax(1).amax(1)
+
+
+class Subject:
+    """`model` is a frozen copy that gives logits and declares its randomness, whatever the original did."""
+
+    def __init__(self, model: nn.Module, examples: Examples, seed: int, batch_size: int) -> None:
+        self.seed, self.batch_size, self.device = seed, batch_size, device_of(model)
+        self.model, self.victim = freeze(model, fold=False), None
+        while isinstance(model, Defense):
+            self.victim = model = model.victim
+        sample = examples.limit(batch_size)
+        batch, streams = next(sample.batches(batch_size)).to(self.device), Streams.of(sample.ids, seed, self.device)
+        with torch.no_grad(), beside(batch.extras), full_precision(self.device):
+            first, second = (call(self.model, batch.inputs, streams) for _ in range(2))
+            self.scores_itself = own_score(self.model, batch.inputs) is not None
+        check_logits(first, examples.labels)
+        self.classes = first.shape[1]
+        self.probabilities = bool(first.min() >= 0 and (first.sum(1) - 1).abs().max() < 1e-3)
+        first, second = (_log(first), _log(second)) if self.probabilities else (first, second)
+        self.difference = float((first - second).abs().max())
+        self.declared = is_randomized(self.model)
+        self.hidden_noise = not self.declared and self.difference > _NOISE * float(first.abs().max())
+        self.randomized = self.declared or self.hidden_noise
+        if self.probabilities or self.hidden_noise:
+            self.model = _Repaired(self.model, self.probabilities, self.hidden_noise)
+
+    @torch.no_grad()
+    def answer(self, batch: Batch, streams: Streams) -> Answers:
+        batch, streams = batch.to(self.device), Streams(streams.keys.to(self.device))
+        with beside(batch.extras), full_precision(self.device):
+            count = DRAWS if self.randomized else 1
+            draws = torch.stack([call(self.model, batch.inputs, streams.branch(n)).float() for n in range(count)])
+            score = acceptance(self.model, batch.inputs, draws[0])
+        return Answers((draws.argmax(2) == batch.labels).double().mean(0).cpu(), draws[0].cpu(), score.cpu())
+
+    def answers(
+        self, examples: Examples, purpose: str, spoil: Callable[[Tensor, Streams], Tensor] | None = None
+    ) -> Answers:
+        parts, streams = [], Streams.of(examples.ids, self.seed).branch(purpose)
+        for rows in torch.arange(len(examples)).split(self.batch_size):
+            batch = examples.batch(np.asarray(rows))
+            if spoil is not None:
+                batch = Batch(spoil(batch.inputs, streams[rows].branch("fault")), batch.labels, batch.extras)
+            parts.append(self.answer(batch, streams[rows]))
+        return Answers(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(Answers)))

@@ -1,0 +1,163 @@
+"""The attacks behind a worst-case figure, cheapest first, and those that the diagnostics compare them with."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from skelbbc.attacks import APGD, BASAR, CIASA, FGSM, FMN, PGD, SMART, Access, Attack, Linf, LogitMatching, Square
+from skelbbc.attacks.sampling import RandomSampling
+from skelbbc.core.models import predict
+from skelbbc.evaluation.bench import Bench, Outcome
+from skelbbc.evaluation.gradients import Gradients
+
+HUGE = 100  # times the budget
+_REFERENCES = 1000
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    steps: int  # of the main APGD
+    short: int  # steps in each run of the later attacks
+    queries: int  # without gradients
+    eot: int  # for a randomised model
+    rivals: int = 0  # classes to aim at; with none, only the first two gradient attacks run
+    published: bool = False
+
+
+_STANDARD = Suite("standard", steps=100, short=50, queries=1000, eot=8, rivals=5)
+SUITES = {
+    "quick": Suite("quick", steps=50, short=20, queries=200, eot=4),
+    "standard": _STANDARD,
+    "paper": replace(_STANDARD, name="paper", published=True),
+}
+
+
+@dataclass(frozen=True)
+class Extra:
+    """A user's own attack. `key` tells its versions apart, and `guard` surrounds its run."""
+
+    attack: Attack
+    key: dict[str, Any] = field(default_factory=dict)
+    guard: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+
+def notable(examples: float, count: int, share: float = 0.03) -> bool:
+    """More than two attacks of equal strength differ by."""
+    return examples >= max(100 * share, share * count)
+
+
+def late(outcome: Outcome, steps: int) -> int:
+    """The examples that fell in the last quarter of the steps."""
+    return int(((outcome.steps > 0.75 * steps) & (outcome.accuracy < 0.5)).sum())
+
+
+class Campaign:
+    """One suite against one model. `outcomes` keeps what the diagnostics and curves need."""
+
+    def __init__(self, bench: Bench, suite: Suite, gradients: Gradients | None, victim: nn.Module | None) -> None:
+        self.bench, self.suite, self.gradients, self.victim = bench, suite, gradients, victim
+        self.outcomes: dict[str, Outcome] = {}
+        self.eot = suite.eot if bench.subject.randomized else 1
+        self.guides: list[nn.Module | None] = [] if gradients is None else [None]  # None is the model itself
+
+    def run(self, name: str, title: str, attack: Attack, chosen: torch.Tensor | None = None, **options: Any) -> Outcome:
+        """Gradients come through the best guide, unless `options` name one."""
+        if attack.access is Access.GRADIENTS and options.setdefault("guide", self.guides[-1]) is not None:
+            title += ", through the bare victim"
+        elif attack.access is Access.GRADIENTS:
+            attack = replace(attack, eot=max(attack.eot, self.eot))
+        self.outcomes[name] = self.bench.run(name, title, attack, chosen, **options)
+        return self.outcomes[name]
+
+    def apgd(self, **changes: Any) -> APGD:
+        return replace(APGD(self.bench.domain, threat=self.bench.threat, steps=self.suite.steps), **changes)
+
+    def with_gradients(self) -> None:
+        bench, count = self.bench, len(self.bench.examples)
+        if self.gradients is not None:
+            first = self.run("apgd", "APGD on the margin", self.apgd(), torch.ones(count).bool(), listed=True)
+        if self.victim is not None:
+            self.guides, usual = [self.victim], self.guides
+            self.run("transfer", "APGD on the margin", self.apgd())
+            blocked = self.gradients is None or self.gradients.blocked
+            helps = bench.subject.victim is not None and notable(bench.broken_by("transfer") or 0, count)
+            self.guides = [self.victim] if blocked else usual + [self.victim] * helps
+        if self.gradients is not None and notable(late(first, self.suite.steps), count):
+            self.run("longer", "APGD with four times the steps", self.apgd(steps=4 * self.suite.steps))
+        if self.suite.rivals and self.guides:
+            self._adaptive()
+
+    def _adaptive(self) -> None:
+        bench, suite, domain = self.bench, self.suite, self.bench.domain
+        rivals = min(suite.rivals, bench.subject.classes - 1)
+        for guide in self.guides:
+            aimed = self.apgd(loss="targeted", restarts=rivals, steps=suite.short)
+            self.run("targeted", f"APGD towards the {rivals} likeliest wrong classes", aimed, guide=guide)
+        if bench.references and bench.standing.any():
+            self._match_logits(min(3, rivals))
+        kinds: Any = SMART, CIASA
+        if SMART.suits(domain):
+            self.run("smart", "SMART within the threat", kinds[0](domain, threat=bench.threat, steps=4 * suite.short))
+        if CIASA.suits(domain) and isinstance(bench.threat, Linf):  # its discriminator would only hold it back
+            attack = kinds[1](domain, threat=bench.threat, steps=suite.short, naturalness=0)
+            self.run("ciasa", "CIASA within the threat", attack)
+
+    def _match_logits(self, runs: int) -> None:
+        """The references are the surer half of those that the model gives each class."""
+        bench, subject = self.bench, self.bench.subject
+        assert bench.references is not None
+        references, guide = bench.references.limit(_REFERENCES), subject.victim or self.guides[-1]
+        answers = subject.answers(references, "references")
+        rivals = answers.prediction[:, None] == answers.prediction
+        sure = 2 * (rivals & (answers.score > answers.score[:, None])).sum(1) < rivals.sum(1)
+        logits = answers.logits if guide is None else predict(guide, references, subject.batch_size)
+        known = {"logits": logits[sure], "classes": answers.prediction[sure]}
+        attack = LogitMatching(bench.domain, threat=bench.threat, steps=self.suite.short, restarts=runs, **known)  # type: ignore[arg-type]
+        self.run("logit-matching", "Logit matching", attack, guide=guide)
+
+    def comparisons(self) -> None:
+        """These take every correct example, as they are compared with the first attack or give a curve."""
+        bench, threat, every = self.bench, self.bench.threat, self.bench.correct
+        if self.gradients is not None:
+            self.run("ce", "APGD on the cross-entropy", self.apgd(loss="ce"), every, guide=None)
+            self.run("fgsm", "FGSM", FGSM(bench.domain, threat=threat), every, guide=None)
+        if not self.guides:
+            return
+        self.run("double", "APGD at twice the budget", self.apgd(threat=replace(threat, eps=2 * threat.eps)), every)
+        huge = PGD(bench.domain, threat=replace(threat, eps=HUGE * threat.eps), stride=0.1, restarts=2)
+        self.run("huge", f"PGD at {HUGE} times the budget", huge, bench.standing)
+        if threat.norm != "l0":
+            nearest = FMN(bench.domain, norm=threat.norm, steps=self.suite.short, rivals=self.suite.rivals or 1)  # type: ignore[arg-type]
+            self.run("fmn", "FMN, the nearest adversaries", nearest, every)
+
+    def own(self, extras: Sequence[Extra]) -> None:
+        for extra in extras:
+            if self.guides or extra.attack.access is not Access.GRADIENTS:
+                with extra.guard():
+                    attack = replace(extra.attack, threat=self.bench.threat)
+                    self.run(f"own:{attack.name}", attack.name, attack, key=extra.key)
+
+    def without_gradients(self) -> None:
+        """In a full suite on every correct example, which gives the accuracy against an attacker of scores alone."""
+        bench, suite = self.bench, self.suite
+        kind, title = (Square, "Square") if isinstance(bench.threat, Linf) else (RandomSampling, "Random sampling")
+        attack = kind(bench.domain, threat=bench.threat, queries=suite.queries)
+        self.run("gradient-free", f"{title}, {suite.queries} queries", attack, bench.correct if suite.rivals else None)
+        if not self.guides and BASAR.suits(bench.domain) and bench.references:
+            labels_only = BASAR(bench.domain, threat=bench.threat, queries=suite.queries, manifold=False)  # type: ignore[arg-type]
+            self.run("basar", f"BASAR, {suite.queries} queries", labels_only)
+
+    def earlier(self) -> None:
+        """A figure must not ignore an adversary that any other attack has found."""
+        bench, before = self.bench, self.bench.standing
+        taken = {results.path for _, results in bench.folders}
+        others = [results for results in bench.storage.earlier if results.path not in taken]
+        for results in others:
+            bench.take(f"Stored {results.read_record()['attack']['name']}", results)
+        if others:
+            bench.note("stored", "Stored results of other attacks", "gradients", int(before.sum()), before)

@@ -1,0 +1,65 @@
+"""Evaluations in a few plain sentences, and against what a user requires of them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from scipy.stats import binomtest
+from torch import Tensor
+
+from skelbbc.core.errors import UsageError, choose
+from skelbbc.evaluation.evaluating import Evaluation
+
+Gate = tuple[str | None, float]  # a class, or None for all, and the least worst-case accuracy
+
+
+def sentences(evaluations: Mapping[str, Evaluation], threat: str, baseline: str) -> list[str]:
+    lines = []
+    for name, evaluation in evaluations.items():
+        found = evaluation.figures
+        low, high = found["robust_interval"]
+        line = (
+            f"{name} keeps {'at most ' * (not found['reliable'])}{found['robust_accuracy']:.1%} of {found['count']} "
+            f"examples at {threat} ({low:.1%} to {high:.1%}), of a clean {found['clean_accuracy']:.1%}."
+        )
+        if name != baseline and baseline in evaluations and found["reliable"]:
+            line += f" That is {_compared(evaluation.accuracy, evaluations[baseline].accuracy)} the {baseline}."
+        if alarms := [row["title"].lower() for row in found["diagnostics"] if row["status"] == "alarm"]:
+            line += f" Weaker attacks would overstate it (alarms: {', '.join(alarms)})."
+        lost = [row["class"] for row in found["per_class"] if row["count"] >= 5 and row["robust_recall"] == 0]
+        if lost and found["robust_accuracy"] > 0.5:
+            line += f" No example stands of: {', '.join(lost[:5])}{' and others' * (len(lost) > 5)}."
+        lines.append(line)
+    return lines
+
+
+def _compared(accuracy: Tensor, baseline: Tensor) -> str:
+    """By an exact sign test on the examples where the two differ, at 5%."""
+    wins, losses = int((accuracy - baseline > 0.5).sum()), int((baseline - accuracy > 0.5).sum())
+    if wins == losses or binomtest(wins, wins + losses).pvalue >= 0.05:
+        return "not measurably different from"
+    return f"{100 * abs(float((accuracy - baseline).mean())):.1f} points {'above' if wins > losses else 'below'}"
+
+
+def parse_gate(text: str | float, classes: Sequence[str]) -> Gate:
+    """`0.8`, `80%`, `80` or `fall=90%`."""
+    name, named, number = str(text).rpartition("=")
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(%?)\s*", number)
+    if not match or float(match[1]) > 100:
+        raise UsageError(f"Cannot read the requirement '{text}'. Write a share such as 0.8 or 80%, or CLASS=80%.")
+    least = float(match[1]) / (100 if match[2] or float(match[1]) > 1 else 1)
+    return choose("class", name, {each: each for each in classes}) if named else None, least
+
+
+def check_gates(gates: Sequence[Gate], models: Mapping[str, dict[str, Any]]) -> list[dict[str, Any]]:
+    """An unreliable figure passes no gate above 0, and neither does a class without examples."""
+    rows = []
+    for model, figures in models.items():
+        recalls = {None: figures["robust_accuracy"]} | {
+            row["class"]: row["robust_recall"] for row in figures["per_class"]
+        }
+        for name, least in gates:
+            found = recalls[name]
+            passed = not least or (figures["reliable"] and found is not None and found >= least - 1e-12)
+            rows.append({"model": model, "class": name, "required": least, "found": found, "passed": passed})
+    return rows

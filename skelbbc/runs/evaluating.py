@@ -1,0 +1,134 @@
+"""Evaluating the models of a run, and writing the report."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from skelbbc import evaluation
+from skelbbc.attacks.engine import BATCH_SIZE
+from skelbbc.classifiers.own.black_boxes import BlackBox
+from skelbbc.core import parallel
+from skelbbc.core.errors import UsageError, choose
+from skelbbc.core.files import atomic
+from skelbbc.datasets import Store
+from skelbbc.evaluation import SUITES, Evaluation, verdict
+from skelbbc.evaluation.bench import Storage
+from skelbbc.evaluation.suites import Extra
+from skelbbc.runs import choosing
+from skelbbc.runs.attacking import code_key, fast_path_key
+from skelbbc.runs.folder import VICTIM, ModelFolder, Run
+from skelbbc.runs.models import identity, load_model, pick_device, report
+from skelbbc.viz.report import Example, write_report
+from skelbbc.viz.tables import write_tables
+
+
+def evaluate(
+    suite: str = "standard",
+    *,
+    run: Run | str | Path | None = None,
+    models: tuple[str, ...] = (),
+    eps: str | None = None,
+    norm: str = "linf",
+    reach: str | None = None,
+    attacks: Sequence[str] = (),
+    fail_under: Sequence[str | float] = (),
+    tpr: float = 0.99,
+    store_threshold: bool = True,
+    on: str = "test",
+    limit: int | None = None,
+    out: str | Path | None = None,
+    data: str | Path | None = None,
+    force: bool = False,
+    seed: int = 0,
+    batch_size: int = BATCH_SIZE,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Evaluate the named models, or all, and write `report.html` and the table. The same call resumes.
+
+    The arguments are the command's flags. `passed` in the document says whether `fail_under` was met.
+    """
+    plan, run = choose("suite", suite, SUITES), Run.open(run)
+    target = run.path if out is None else Path(out).expanduser()
+    page = target if target.suffix.lower() == ".html" and not target.is_dir() else target / "report.html"
+    if any(folder.is_file() for folder in page.parents):
+        raise UsageError(f"{target}: --out must be a folder, or an .html file in one.")
+    with parallel.joined(pick_device(device)):
+        folders, store = run.models(models), run.shared_data(data)
+        domain, classes = store.domain, list(store.description.classes)
+        threat, gates = domain.threat(norm, eps, reach), [verdict.parse_gate(text, classes) for text in fail_under]
+        examples, extras = choosing.pick_examples(run, store, on, limit), [_extra(name, run, store) for name in attacks]
+        victim, job = load_model(run, VICTIM, device), {"seed": seed, "split": on} | fast_path_key()
+        guides = not any(isinstance(part, BlackBox) for part in victim.modules())
+        found = {}
+        for folder in folders:
+            found[folder.name] = evaluation.evaluate(
+                victim if folder.name == VICTIM else load_model(run, folder.name, device),
+                examples,
+                domain,
+                threat=threat,
+                suite=plan,
+                train=store.split("train"),
+                val=store.split("val"),
+                surrogate=victim if guides and folder.name != VICTIM else None,
+                attacks=extras,
+                classes=classes,
+                tpr=tpr,
+                seed=seed,
+                batch_size=batch_size,
+                storage=_storage(run, folder, store, job, force),
+            )
+        figures, text = {name: each.figures for name, each in found.items()}, domain.format_threat(threat)
+        checked = verdict.check_gates(gates, figures)
+        about: dict[str, Any] = {"suite": plan.name, "threat": threat.describe() | {"text": text}, "units": domain.units}
+        about |= {"classes": classes, "verdict": verdict.sentences(found, text, VICTIM), "gates": checked}
+        document = report(run, figures, **job, **about, passed=all(gate["passed"] for gate in checked))
+
+        def write() -> dict[str, Any]:
+            for folder in folders if store_threshold else ():
+                _keep_threshold(folder, figures[folder.name], tpr)
+            return _write(page, document, found, store)
+
+        return parallel.lead(write)
+
+
+def _extra(name: str, run: Run, store: Store) -> Extra:
+    attack = choosing.with_discriminator(choosing.build_attack(name, store.domain, "default", {}), run, store)
+    return Extra(attack, code_key(name), partial(choosing.guarded, name))
+
+
+def _storage(run: Run, folder: ModelFolder, store: Store, job: dict[str, Any], force: bool) -> Storage:
+    model = identity(run, folder)
+    records = ((results, results.read_record()) for results in folder.attacks())
+    earlier = [each for each, record in records if record["model"] == model and record["clips"][0] == store.fingerprint]
+    victim = identity(run, run.model(VICTIM))
+    return Storage(
+        folder.attacks_folder, job | {"model": model}, store.fingerprint, victim, earlier, force, folder.name
+    )
+
+
+def _keep_threshold(folder: ModelFolder, figures: dict[str, Any], tpr: float) -> None:
+    """Not one that is of the logarithm of the model's outputs, which `predict` never sees."""
+    rejection = figures["rejection"]
+    if rejection and all(row["status"] == "ok" for row in figures["diagnostics"] if row["check"] == "output"):
+        folder.write(folder.read() | {"threshold": rejection["threshold"], "threshold_tpr": tpr})
+        rejection["stored"] = True
+
+
+def _write(page: Path, document: dict[str, Any], found: dict[str, Evaluation], store: Store) -> dict[str, Any]:
+    about, shown = store.description, []
+    for model, each in found.items():
+        for one in each.adversaries:
+            fps = about.fps * store.shape[1] / int(store.lengths[np.flatnonzero(store.ids == one.id)[0]])
+            label, clips = about.classes[one.label], (one.clean.numpy(), one.adversarial.numpy())
+            answers = label, one.clean_confidence, about.classes[one.prediction], one.confidence
+            shown.append(Example(model, one.attack, one.id, label, *clips, *answers, fps))
+    files = {"report": write_report(page, document, shown, about.skeleton), **write_tables(page.parent, document)}
+    files["json"] = page.with_name("evaluation.json")
+    document = json.loads(json.dumps(document | {"files": {kind: str(path) for kind, path in files.items()}}))
+    with atomic(files["json"]) as partial_file:
+        partial_file.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    return document
