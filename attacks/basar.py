@@ -54,6 +54,7 @@ class BASAR(Attack):
         zeros, ones = torch.zeros_like(task.labels), task.clean.new_ones(len(task.clean))
         return {
             "current": task.clean,
+            "change": torch.zeros_like(task.clean),  # where the walk is
             "first": task.streams.uniform(),
             "stage": zeros + _START,
             "tries": zeros,  # at this stage
@@ -66,7 +67,10 @@ class BASAR(Attack):
         stage, tries, scouting = state["stage"], state["tries"], task.step < self.scouting
         starting, exploring, probing, projecting = (stage == each for each in range(4))
         joining = projecting | (exploring & scouting & self.manifold)
-        trial = self._trial(task, state, joining)
+        change = self._trial(task, state, joining)
+        trial = task.clean + change
+        if self.restriction is not None:
+            change = (trial := self._unbudgeted.confine(trial, task.clean)) - task.clean
         named = model.labels(trial)
         fooled = torch.where(task.targets >= 0, named == task.targets, named != task.labels)
 
@@ -77,7 +81,8 @@ class BASAR(Attack):
         following = torch.where(starting & ~fooled, _START, torch.where(due, _PROJECT, following))
         tries = torch.where(following == stage, tries + 1, 0)
         return state | {
-            "current": select(fooled, trial, state["current"]),
+            "change": select(fooled, change, state["change"]),
+            "current": select(fooled & (~exploring | scouting), trial, state["current"]),  # exactly on the manifold
             "stage": following,
             "tries": tries,
             "projected": projected,
@@ -93,31 +98,31 @@ class BASAR(Attack):
         clean, stage, tries = task.clean, state["stage"], state["tries"]
         make = partial(Manifold, clean, self.domain.skeleton, pinned=fixes_joints(self.restriction))
         manifold = task.cached("manifold", lambda: make(stiffness=self.stiffness))
-        change = state["current"] - clean
-        distance = length(change)
+        change, distance = state["change"], length(state["change"])
         if task.step < self.scouting:
             change = select(stage == _EXPLORE, self._way(task, state, _REFERENCES + task.step), change)
             factor = torch.where(state["projected"] | (not self.manifold), 0.9, 1.3)
         else:
             noise = self._noise(task, change)
             sideways = per_example(state["exploration"] * (stage == _EXPLORE), clean) * distance
-            change, factor = change.addcmul_(_scale(noise, sideways), noise), clean.new_ones(())
+            change, factor = noise.mul_(_scale(noise, sideways)).add_(change), clean.new_ones(())
         factor = torch.where(stage == _PROBE, 1 - state["probe"], factor)
         factor = torch.where(stage == _PROJECT, clean.new_tensor(_STRETCHES)[tries % len(_STRETCHES)], factor)
         distance = distance * per_example(factor, clean)
 
-        onto = state["projected"] | joining
+        change = change.mul_(_scale(change, distance))
         if joining.any():
-            change = select(joining, manifold.smooth(change * _scale(change, distance)), change)
-        for _ in range(2 if onto.any() else 0):  # realigning changes the distance, but hardly the second time
-            change = change.mul_(_scale(change, distance))
-            change = select(onto, manifold.realign(change, limits=True), change)
-        change = change if onto.all() else select(onto, change, change * _scale(change, distance))
+            change = select(joining, manifold.smooth(change), change)
+        if (onto := state["projected"] | joining).any():
+            realigned = manifold.realign(change, limits=True)
+            if task.step >= self.scouting:  # realigning alters the distance, and exploring must not gain by that
+                realigned.mul_(torch.where(per_example(stage == _EXPLORE, clean), _scale(realigned, distance), 1))
+            change = realigned if onto.all() else select(onto, realigned, change)
 
         if (stage == _START).any():
             way, share = self._way(task, state, tries // len(_APPROACH)), clean.new_tensor(_APPROACH)
             change = select(stage == _START, per_example(share[tries % len(_APPROACH)], way) * way, change)
-        return clean + change if self.restriction is None else self._unbudgeted.confine(clean + change, clean)
+        return change
 
     def _way(self, task: Task, state: State, turn: int | Tensor) -> Tensor:
         """To a reference. Where that has nobody, the clip stays as it is."""
@@ -130,10 +135,12 @@ class BASAR(Attack):
         keys = min(self.keyframes, frames)
         times = torch.linspace(0, keys - 1, frames)[:, None]
         blend = task.cached("blend", lambda: (1 - (times - torch.arange(keys)).abs()).clamp(min=0).to(change))
-        moved = change.square().sum(2, keepdim=True).sum(-1, keepdim=True)
+        moved = change[:, :, :: frames // keys].square().sum(2, keepdim=True).sum(-1, keepdim=True)
         weights = (moved + 0.01 * moved.mean((1, 3), keepdim=True)) ** 0.25
-        noise = task.streams.rough((persons, keys, joints, axes)) * weights
-        return (blend @ noise.flatten(-2)).view_as(change).mul_(self.free(task))
+        weights = weights.expand(-1, -1, -1, -1, axes).flatten(-2)
+        noise = task.streams.rough((persons, keys, joints * axes)) * weights
+        noise = (blend @ noise).view_as(change)
+        return noise if task.cached("all free", lambda: bool(self.free(task).all())) else noise.mul_(self.free(task))
 
     @cached_property
     def _unbudgeted(self) -> "BASAR":

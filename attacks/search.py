@@ -75,6 +75,7 @@ class Search:
 
     def _activate(self, rows: Tensor) -> None:
         self.active, self.task = rows, self.whole[rows]
+        self._streams = self.task.streams.branch("attack")
 
     def snapshot(self) -> dict[str, Any]:
         parts = {"ledger": self.ledger, "state": self.state, "active": self.active}
@@ -126,9 +127,7 @@ class Search:
 
     def _turn(self, purpose: int | str) -> tuple[Oracle, Task]:
         rule, (restart, step) = self.setup.rule, divmod(self.step, self.setup.rule.steps)
-        task = replace(
-            self.task, streams=self.task.streams.branch("attack").branch(purpose), step=step, restart=restart
-        )
+        task = replace(self.task, streams=self._streams.branch(purpose), step=step, restart=restart)
         parts = self._ask_guide, rule.access, is_randomized(self.setup.guide), self._observe
         return Oracle(*parts) if rule.eot == 1 else Averaging(*parts, task=task, draws=rule.eot), task
 

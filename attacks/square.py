@@ -8,10 +8,10 @@ import torch
 from skelbbc.attacks.budgeted import vanished
 from skelbbc.attacks.climbing import Climbing, upsample
 from skelbbc.attacks.rule import Oracle, State, Task
-from skelbbc.core.norms import select
+from skelbbc.core.norms import per_example, select
 
 _HALVINGS = 0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8  # the shares of a run after which the window halves
-_REDRAWS = 4
+_REDRAWS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +30,11 @@ class Square(Climbing):
             return self.attempt(model, task, state, clean + eps * upsample(stripes, clean))
         progress = task.step / min(self.steps, self.queries or self.steps)
         share, signs = self.window / 2 ** bisect_left(_HALVINGS, progress), (state["current"] - clean).sign()
-        patch = torch.zeros_like(clean)
-        for draw in range(_REDRAWS):  # a window that changes nothing would waste a query
-            if (wasted := vanished((patch - signs) * patch)).any():
-                fresh = self.domain.patch(clean, share, task.streams.branch(draw)) * self.free(task)
-                patch = select(wasted, select(vanished((fresh - signs) * fresh), -fresh, fresh), patch)
-        return self.attempt(model, task, state, torch.where(patch == 0, state["current"], clean + eps * patch))
+        patch = self.domain.patch(clean, share, task.streams).mul_(self.free(task))
+        for draw in range(_REDRAWS if self.restriction else 0):  # a window that changes nothing would waste a query
+            if (empty := vanished(patch)).any():
+                patch = select(
+                    empty, self.domain.patch(clean, share, task.streams.branch(draw)) * self.free(task), patch
+                )
+        turn = torch.where(vanished((patch - signs).mul_(patch)), -2 * eps, 2 * eps).to(clean)
+        return self.attempt(model, task, state, torch.addcmul(state["current"], per_example(turn, clean), patch))

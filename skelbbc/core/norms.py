@@ -37,4 +37,7 @@ def shorten_l1(batch: Tensor, limit: float | Tensor) -> Tensor:
 
 def select(where: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
     """`torch.where`, with one condition for each example."""
-    return torch.where(per_example(where, chosen), chosen, otherwise)
+    if chosen.device.type != "cpu" or chosen.requires_grad or otherwise.requires_grad:
+        return torch.where(per_example(where, chosen), chosen, otherwise)
+    rows = where.nonzero()[:, 0]  # copying rows is several times faster there
+    return otherwise.index_copy(0, rows, chosen.index_select(0, rows))

@@ -8,6 +8,7 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,15 +20,17 @@ from skelbbc.core.examples import id_keys
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 
 
-def _shift(bits: Tensor, places: int) -> Tensor:
+def _shift(bits: Any, places: int) -> Any:
     """A right shift that fills with zeros, which signed integers do not."""
     return (bits >> places) & (2 ** (64 - places) - 1)
 
 
-def _mix(bits: Tensor) -> Tensor:
+def _mix(keys: Tensor) -> Tensor:
+    """On the CPU in NumPy, whose small operations cost a tenth of torch's."""
+    bits: Any = keys.numpy() if keys.is_cpu else keys
     bits = (bits ^ _shift(bits, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
     bits = (bits ^ _shift(bits, 27)) * (0x94D049BB133111EB - 2**64)
-    return bits ^ _shift(bits, 31)
+    return torch.as_tensor(bits ^ _shift(bits, 31))
 
 
 @dataclass(frozen=True)

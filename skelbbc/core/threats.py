@@ -87,6 +87,12 @@ class Linf(Threat):
     def steepest(self, gradient: Tensor) -> Tensor:
         return gradient.sign()
 
+    def project(self, moved: Tensor, clean: Tensor) -> Tensor:
+        """Without float64: the box is smaller by what rounding could add."""
+        rounding = torch.finfo(clean.dtype).eps
+        reach = clean.abs().mul_(-rounding).add_(self.eps * (1 - 4 * rounding)).clamp_(min=0)
+        return moved.clamp(clean - reach, clean + reach)
+
 
 class L2(Threat):
     """The whole perturbation is no longer than `eps`."""

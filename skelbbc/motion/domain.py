@@ -119,15 +119,17 @@ class MotionDomain(Domain):
         width = min(joints, max(1, round(joints * share**0.75)))
         duration = min(frames, max(1, round(frames * joints * share / width)))
 
-        def span(places: Tensor, size: int, name: str) -> Tensor:
-            place = places.to(clean.device) - streams.branch(name).below(len(places) - size + 1)[:, None]
+        draws = streams.uniform((3 + axes,)).double()
+
+        def span(places: Tensor, size: int, draw: int) -> Tensor:
+            place = places.to(clean.device) - (draws[:, draw, None] * (len(places) - size + 1)).long()
             return (place >= 0) & (place < size)
 
         seen = presence(clean).any(2)
-        person = seen & (seen.cumsum(1) == 1 + streams.branch("person").below(seen.sum(1))[:, None])
-        when = person[..., None] & span(torch.arange(frames), duration, "frames")[:, None]
-        where = span(self.skeleton.walk.argsort(), width, "joints")[..., None] * streams.rough((1, axes)).sign()
-        return (when[..., None, None] * where[:, None, None]).to(clean)
+        person = seen & (seen.cumsum(1) == 1 + (draws[:, 2] * seen.sum(1)).long()[:, None])
+        when = person[..., None] & span(torch.arange(frames), duration, 0)[:, None]
+        where = span(self.skeleton.walk.argsort(), width, 1)[..., None] * (draws[:, None, 3:] - 0.5).sign()
+        return (when.to(clean)[..., None] * where.to(clean).flatten(1)[:, None, None]).view_as(clean)
 
     def faults(self) -> dict[str, tuple[str, Fault]]:
         return faults.catalogue(self.budget / 2, self.format_size(self.budget / 2))

@@ -26,32 +26,41 @@ def incidence(skeleton: Skeleton, like: Tensor) -> Tensor:
 
 
 class Manifold:
-    """Works on changes of the clips. Bones are held as (..., axes, bones), where sums over the axes are fast.
+    """Works on changes of the clips. Bones are held as (axes, bones, all poses), where every operation is fast.
 
     Each pose keeps its mean change, or its root's if `pinned`. `stiffness` weighs acceleration in `smooth`.
     """
 
     def __init__(self, clean: Tensor, skeleton: Skeleton, *, pinned: bool = False, stiffness: float = 1.0) -> None:
-        self.present, self.stiffness, self.axes = presence(clean), stiffness, clean.shape[-1]
-        identity, joints = torch.eye(self.axes).to(clean), len(skeleton.joints)
+        self.present, self.stiffness, self._shape = presence(clean), stiffness, clean.shape
+        self._absent = None if self.present.all() else ~self.present[..., None, None]
+        joints, paths = len(skeleton.joints), skeleton.paths.to(clean)
         anchor = (
             (torch.arange(joints) == skeleton.levels[0][0]).to(clean) if pinned else clean.new_ones(joints) / joints
         )
-        paths = skeleton.paths.to(clean)
-        self._to_bones = torch.einsum("jb,ac->jacb", incidence(skeleton, clean), identity).flatten(2).flatten(0, 1)
-        self._to_joints = torch.einsum("jb,ac->abjc", paths - anchor @ paths, identity).flatten(2).flatten(0, 1)
-        self._anchor = torch.kron(anchor[:, None].expand(-1, joints).contiguous(), identity)
+
+        def for_each_axis(matrix: Tensor) -> Tensor:
+            """From (joints, bones) to (axes · bones, joints · axes)."""
+            return torch.einsum("jb,ac->abjc", matrix, torch.eye(clean.shape[-1]).to(clean)).flatten(2).flatten(0, 1)
+
+        self._to_bones = for_each_axis(incidence(skeleton, clean))
+        # The anchor travels as one more bone, so that one product takes a pose apart and one puts it together.
+        self._apart = for_each_axis(torch.cat([incidence(skeleton, clean), anchor[:, None]], 1))
+        self._together = for_each_axis(torch.cat([paths - anchor @ paths, clean.new_ones(joints, 1)], 1))
         self.bones = self.bones_of(clean)
-        self.lengths = self.bones.square().sum(-2, keepdim=True).sqrt()
+        self.lengths = self.bones.square().sum(0).sqrt()
         self._directions = self.bones / self.lengths.clamp(min=_TINY**0.5)
-        self._slope = cones(skeleton).tan().to(clean)
+        self._steepness = 1 / cones(skeleton).tan().to(clean)[:, None]
+
+    def _split(self, matrix: Tensor, clips: Tensor) -> Tensor:
+        return (matrix @ clips.reshape(-1, matrix.shape[1]).T).unflatten(0, (self._shape[-1], -1))
 
     def bones_of(self, clips: Tensor) -> Tensor:
-        return (clips.flatten(-2) @ self._to_bones).unflatten(-1, (self.axes, -1))
+        return self._split(self._to_bones, clips)
 
     def spread(self, bones: Tensor) -> Tensor:
         """The transpose of `bones_of`: each vector is added to its bone's child, and taken from its parent."""
-        return (bones.flatten(-2) @ self._to_bones.T).unflatten(-1, (-1, self.axes))
+        return (bones.flatten(0, 1).T @ self._to_bones).view(self._shape)
 
     @cached_property
     def _smoother(self) -> Tensor:
@@ -66,17 +75,24 @@ class Manifold:
 
     def realign(self, change: Tensor, *, limits: bool = False) -> Tensor:
         """Keep each bone's new direction, within its cone if there are `limits`, and give it its clean length."""
-        bones = self.bones_of(change).add_(self.bones)
-        if limits:
-            along = (bones * self._directions).sum(-2, keepdim=True)
-            across = torch.addcmul(bones, along, self._directions, value=-1)
-            width = across.square().sum(-2, keepdim=True).sqrt_()
-            bones = across.addcmul_(torch.maximum(along, width / self._slope), self._directions)
-        bones.add_(self._directions, alpha=1e-9)  # a bone that has shrunk to nothing points as it did
-        bones.mul_(bones.square().sum(-2, keepdim=True).clamp_(min=_TINY).rsqrt_().mul_(self.lengths))
-        rebuilt = bones.sub_(self.bones).flatten(-2) @ self._to_joints
-        return rebuilt.add_(change.flatten(-2) @ self._anchor).mul_(self.present[..., None]).view_as(change)
+        parts = self._split(self._apart, change)
+        bones = parts[:, :-1].add_(self.bones)
+        squares, along = _dot(bones, bones), _dot(bones, self._directions)
+        across = squares.addcmul_(along, along, value=-1).clamp_(min=0)
+        wanted = torch.maximum(along, across.sqrt().mul_(self._steepness)) if limits else along
+        wanted = wanted + _TINY**0.4  # a bone that has shrunk to nothing points as it did
+        factor = across.addcmul_(wanted, wanted).add_(_TINY).rsqrt_().mul_(self.lengths)
+        bones.mul_(factor).addcmul_(wanted.sub_(along).mul_(factor).sub_(self.lengths), self._directions)
+        rebuilt = (parts.flatten(0, 1).T @ self._together).view(self._shape)
+        return rebuilt if self._absent is None else rebuilt.masked_fill_(self._absent, 0)
 
     def project(self, change: Tensor) -> Tensor:
         """Smooth in time, within the joint limits, and with the clean bone lengths."""
         return self.realign(self.smooth(change), limits=True)
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    total = first[0] * second[0]
+    for axis in range(1, len(first)):
+        total.addcmul_(first[axis], second[axis])
+    return total

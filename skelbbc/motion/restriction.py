@@ -75,7 +75,7 @@ class MotionRestriction(Restriction):
                 return moved
             if round_ < _RELAXATIONS:
                 bones = manifold.bones + manifold.bones_of(change)
-                lengths, slack = bones.square().sum(-2, keepdim=True).sqrt(), _AIM * self.bone_cap * manifold.lengths
+                lengths, slack = bones.square().sum(0).sqrt(), _AIM * self.bone_cap * manifold.lengths
                 wanted = lengths.clamp(manifold.lengths - slack, manifold.lengths + slack)
                 change = change + 0.6 * manifold.spread(bones * (wanted - lengths) / lengths.clamp(min=1e-12))
             else:
@@ -86,10 +86,10 @@ class MotionRestriction(Restriction):
     def _strained(self, manifold: Manifold, change: Tensor, leeway: float = 1) -> Tensor:
         """(clips, persons, frames, 1, 1): the poses with a bone beyond the cap."""
         assert self.bone_cap is not None
-        lengths = (manifold.bones + manifold.bones_of(change)).square().sum(-2, keepdim=True).sqrt()
-        rounding = 1e-6 * manifold.lengths.amax(-1, keepdim=True)  # lets bones of length zero pass
+        lengths = (manifold.bones + manifold.bones_of(change)).square().sum(0).sqrt()
+        rounding = 1e-6 * manifold.lengths.amax(0)  # lets bones of length zero pass
         limit = leeway * (self.bone_cap * manifold.lengths + rounding)
-        return ((lengths - manifold.lengths).abs() > limit).any(-1, keepdim=True)
+        return ((lengths - manifold.lengths).abs() > limit).any(0).view(*change.shape[:3], 1, 1)
 
 
 def fixes_joints(restriction: Restriction | None) -> bool:
