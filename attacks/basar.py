@@ -19,7 +19,7 @@ from skelbbc.motion.restriction import fixes_joints
 
 _START, _EXPLORE, _PROBE, _PROJECT = range(4)
 _APPROACH = 0.05, 0.15, 0.25, 0.35, 0.45, 0.6, 0.8, 1.0  # shares of the way to a reference
-_STRETCHES = 1.0, 1.3, 1.7, 2.5  # of a change whose projection is not adversarial as it is
+_STRETCHES = 1.0, 1.3, 1.7, 2.5, 4.0  # of a change whose projection is not adversarial as it is
 _REFERENCES = 20  # to try before giving up
 _EXPLORED, _PROBED = 0.3, 0.5  # the shares of successes that the two step sizes adapt to
 
@@ -110,9 +110,9 @@ class BASAR(Attack):
         factor = torch.where(stage == _PROJECT, clean.new_tensor(_STRETCHES)[tries % len(_STRETCHES)], factor)
         distance = distance * per_example(factor, clean)
 
-        change = change.mul_(_scale(change, distance))
         if joining.any():
             change = select(joining, manifold.smooth(change), change)
+        change = change.mul_(_scale(change, distance))
         if (onto := state["projected"] | joining).any():
             realigned = manifold.realign(change, limits=True)
             if task.step >= self.scouting:  # realigning alters the distance, and exploring must not gain by that

@@ -1,5 +1,6 @@
 """Logit matching: no head behind a victim can tell two inputs apart that the victim gives the same logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from skelbbc.attacks.apgd import APGD
 from skelbbc.attacks.rule import Oracle, State, Task
+from skelbbc.core.norms import per_example
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,3 +34,10 @@ class LogitMatching(APGD):
 
     def objective(self, task: Task, state: State, logits: Tensor) -> Tensor:
         return (logits - state["wanted"]).square().sum(1)
+
+    def descent(self, model: Oracle, task: Task, loss: Callable[[Tensor], Tensor], at: Tensor) -> tuple[Tensor, Tensor]:
+        """The least loss is known to be zero, so near it steps shrink to Polyak's length."""
+        logits, slope = model.logits_and_gradient(loss, at)
+        value, up = loss(logits), self.ball.steepest(slope * self.free(task))
+        enough = (value / (slope * up).flatten(1).sum(1)).nan_to_num(0).clamp(max=self.ball.scale)
+        return value, -per_example(enough, up) * up

@@ -1,12 +1,8 @@
 import json
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import torch
-from commands import document
+from commands import document, torchrun
 from motion_files import write
 
 from skelbbc.core.weights import read_weights
@@ -25,31 +21,9 @@ def test_two_processes_train_the_victim_and_the_defence_that_one_does(clip_folde
     command = ["train", "--data", str(clip_folder), "--classifier", "net.py:build", "--device", "cpu", "--epochs", "3"]
     command += ["--batch-size", "5", "--accumulate", "3", "--class-weights", "balanced", "--set", "optimizer=sgd"]
     command += ["--heads", "2", "--iterations", "2", "--set", "sghmc_steps=3"]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", "1", "--nproc-per-node", "2"]
-    torchrun += [
-        "--master-addr",
-        "127.0.0.1",
-        "--local-addr",
-        "127.0.0.1",
-        "--master-port",
-        port,
-        "-m",
-        "--",
-        "skelbbc",
-    ]
 
-    one = document(*command)
-    job = subprocess.run(
-        [*torchrun, *command, "--json"],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    one, job = document(*command), torchrun(*command, "--json")
 
-    assert job.returncode == 0, job.stderr
     two = json.loads(job.stdout)
     assert job.stderr.count("2 processes") == 1
     assert (two["models"], len(list(Path("runs").iterdir()))) == (one["models"], 2)

@@ -23,6 +23,12 @@ def _show(document: Document) -> None:
     click.echo("Wrote {file}".format(**document))
     click.echo(f"It maps float32 {document['layout']} ({shape}), in {document['coordinates']} coordinates, to logits.")
     click.echo("On {checked} test clips they differ from {model}'s by at most {difference:.1e}.".format(**document))
+    if document["threshold"] is not None:
+        click.echo(
+            "A last logit, 'rejected', wins below the threshold {threshold:.6g}; --no-reject leaves it out.".format(
+                **document
+            )
+        )
 
 
 def _show_adversaries(document: Document) -> None:
@@ -59,6 +65,7 @@ def _show_adversaries(document: Document) -> None:
     "[default: as --out ends, else pt2]",
 )
 @click.option("--out", type=options.PATH, help="A file or a folder.  [default: the model's folder in the run]")
+@click.option("--reject/--no-reject", default=True, help="Honour the model's stored threshold.  [default: on]")
 @click.option("--attack", metavar="NAME", help="Whose adversaries to write.  [default: the newest attack's]")
 @click.option("--limit", type=options.COUNT, help="Take a class-balanced subset of this many adversaries.")
 @click.option("--all", "everything", is_flag=True, help="Also failed attempts, and clips that were wrong before.")
@@ -68,7 +75,7 @@ def _show_adversaries(document: Document) -> None:
 @options.device
 @options.batch_size
 @options.as_json
-def export(as_json: bool, device: str, **job: Any) -> None:
+def export(as_json: bool, device: str, reject: bool, **job: Any) -> None:
     """Write a model as one file that runs without skelbbc, or an attack's adversarial clips. Both are read back and
     checked."""
     from skelbbc import runs
@@ -84,4 +91,4 @@ def export(as_json: bool, device: str, **job: Any) -> None:
             document = runs.export_adversaries(**job, **given, anchor=anchor, device=device)
             output.emit(document, as_json, _show_adversaries)
         else:
-            output.emit(runs.export(**job), as_json, _show)
+            output.emit(runs.export(**job, reject=reject), as_json, _show)

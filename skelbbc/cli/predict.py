@@ -11,12 +11,15 @@ from skelbbc.cli.output import Document
 def _show(document: Document) -> None:
     for found in document["predictions"]:
         if not found["timeline"]:
-            click.echo("\n{file}: {label} ({confidence:.1%}), by {model}\n".format(**found))
+            verdict = "rejected as too uncertain" if found["rejected"] else "{label} ({confidence:.1%})".format(**found)
+            click.echo(f"\n{found['file']}: {verdict}, by {found['model']}\n")
             output.table(("Class", "Confidence"), [(t["label"], output.percent(t["confidence"])) for t in found["top"]])
             continue
         click.echo(f"\n{found['file']}: {len(found['timeline'])} windows, by {found['model']}\n")
         rows = []
-        for label, group in groupby(found["timeline"], key=lambda window: window["label"]):
+        for label, group in groupby(
+            found["timeline"], key=lambda each: "(rejected)" if each["rejected"] else each["label"]
+        ):
             windows = list(group)
             times = f"{windows[0]['start_s']:.2f} s", f"{windows[-1]['end_s']:.2f} s"
             surest = None if label is None else max(window["confidence"] for window in windows)

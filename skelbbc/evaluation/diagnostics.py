@@ -6,7 +6,7 @@ from typing import Any
 
 from scipy.stats import binom
 
-from skelbbc.evaluation.suites import HUGE, Campaign, late, notable
+from skelbbc.evaluation.suites import Campaign, late, notable
 
 _NO_GRADIENTS = "Not checked: the model gives no gradients."
 
@@ -109,7 +109,7 @@ def _unbounded(campaign: Campaign) -> Finding:
     left = int(((huge.accuracy >= 0.5) & bench.standing & (bench.accuracy >= 0.5)).sum())
     return _found(
         left > 0.01 * len(bench.examples),
-        f"At {HUGE} times the budget, {left} of {len(bench.examples)} examples stand.",
+        f"At {bench.domain.format_threat(campaign.huge)}, {left} of {len(bench.examples)} examples stand.",
         "A huge budget breaks the model, as it must.",
         "Even a huge budget fails: the attack is not working, or the model ignores its input.",
         unresolved=True,

@@ -35,7 +35,7 @@ def unseen_threats(campaign: Campaign) -> list[dict[str, Any]]:
         return rows
     title = domain.format_threat(replace(threat, eps=2 * threat.eps))
     left = add("double", title, campaign.outcomes["double"].accuracy.minimum(bench.accuracy))
-    if campaign.suite.rivals:
+    if campaign.suite.stress:
         large = replace(threat, eps=_LARGER * threat.eps)
         attack("larger", domain.format_threat(large), left, threat=large)
         for other in (domain.threat(norm) for norm in THREATS if norm != threat.norm):
@@ -57,7 +57,7 @@ def natural_faults(campaign: Campaign, threshold: float | None) -> list[dict[str
 def distal_examples(campaign: Campaign, threshold: float | None) -> dict[str, Any] | None:
     """Noise, pushed within the threat towards the highest confidence in any class."""
     bench, subject = campaign.bench, campaign.bench.subject
-    if not campaign.guides or not campaign.suite.rivals:
+    if not campaign.guides or not campaign.suite.stress:
         return None
     some = bench.examples.limit(_DISTAL)
     like, ids = next(some.batches(_DISTAL)), some.ids.tolist()

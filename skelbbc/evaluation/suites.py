@@ -14,7 +14,7 @@ from skelbbc.core.models import predict
 from skelbbc.evaluation.bench import Bench, Outcome
 from skelbbc.evaluation.gradients import Gradients
 
-HUGE = 100  # times the budget
+_HUGE = 100  # times the default L∞ budget
 _REFERENCES = 1000
 
 
@@ -26,10 +26,11 @@ class Suite:
     queries: int  # without gradients
     eot: int  # for a randomised model
     rivals: int = 0  # classes to aim at; with none, only the first two gradient attacks run
+    stress: bool = False  # unseen threats and distal examples, which are no part of the worst case
     published: bool = False
 
 
-_STANDARD = Suite("standard", steps=100, short=50, queries=1000, eot=8, rivals=5)
+_STANDARD = Suite("standard", steps=100, short=50, queries=1000, eot=8, rivals=5, stress=True)
 SUITES = {
     "quick": Suite("quick", steps=50, short=20, queries=200, eot=4),
     "standard": _STANDARD,
@@ -63,6 +64,7 @@ class Campaign:
         self.bench, self.suite, self.gradients, self.victim = bench, suite, gradients, victim
         self.outcomes: dict[str, Outcome] = {}
         self.eot = suite.eot if bench.subject.randomized else 1
+        self.huge = Linf(_HUGE * bench.domain.budget)
         self.guides: list[nn.Module | None] = [] if gradients is None else [None]  # None is the model itself
 
     def run(self, name: str, title: str, attack: Attack, chosen: torch.Tensor | None = None, **options: Any) -> Outcome:
@@ -129,8 +131,8 @@ class Campaign:
         if not self.guides:
             return
         self.run("double", "APGD at twice the budget", self.apgd(threat=replace(threat, eps=2 * threat.eps)), every)
-        huge = PGD(bench.domain, threat=replace(threat, eps=HUGE * threat.eps), stride=0.1, restarts=2)
-        self.run("huge", f"PGD at {HUGE} times the budget", huge, bench.standing)
+        huge = PGD(bench.domain, threat=self.huge, steps=self.suite.steps, stride=0.1, restarts=2)
+        self.run("huge", "PGD with a huge budget", huge)
         if threat.norm != "l0":
             nearest = FMN(bench.domain, norm=threat.norm, steps=self.suite.short, rivals=self.suite.rivals or 1)  # type: ignore[arg-type]
             self.run("fmn", "FMN, the nearest adversaries", nearest, every)

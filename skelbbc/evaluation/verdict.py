@@ -19,8 +19,8 @@ def sentences(evaluations: Mapping[str, Evaluation], threat: str, baseline: str)
         found = evaluation.figures
         low, high = found["robust_interval"]
         line = (
-            f"{name} keeps {'at most ' * (not found['reliable'])}{found['robust_accuracy']:.1%} of {found['count']} "
-            f"examples at {threat} ({low:.1%} to {high:.1%}), of a clean {found['clean_accuracy']:.1%}."
+            f"{name} keeps {'at most ' * (not found['reliable'])}{found['robust_accuracy']:.1%} at {threat} "
+            f"({low:.1%} to {high:.1%}, on {found['count']} examples), against {found['clean_accuracy']:.1%} clean."
         )
         if name != baseline and baseline in evaluations and found["reliable"]:
             line += f" That is {_compared(evaluation.accuracy, evaluations[baseline].accuracy)} the {baseline}."

@@ -21,6 +21,7 @@ from skelbbc.core.extras import beside
 from skelbbc.core.files import atomic
 from skelbbc.core.models import freeze
 from skelbbc.core.progress import log
+from skelbbc.core.rejection import Rejecting, acceptance
 from skelbbc.runs.folder import Run
 from skelbbc.runs.models import load_model
 
@@ -49,11 +50,13 @@ def export(
     run: Run | str | Path | None = None,
     model: str | None = None,
     data: str | Path | None = None,
+    reject: bool = True,
 ) -> dict[str, Any]:
     """Write the named model, or the newest, for `torch.export.load` (`pt2`) or as `onnx`.
 
     The file appears only if it gives the original's logits on test clips. Around a victim of your own it takes that
-    victim's input, and keeps its order of classes.
+    victim's input, and keeps its order of classes. With a stored threshold, and unless `reject` is off, it gives one
+    more logit, `rejected`, which is the largest for inputs below that threshold.
     """
     suffix = Path(out or "").suffix.lower().lstrip(".")
     format = (format or (suffix if suffix in _WRITERS else "pt2")).lower()
@@ -70,9 +73,15 @@ def export(
     batch = examples.batch([row % len(examples) for row in range(max(3, len(examples)))])
     with torch.no_grad(), beside(batch.extras):
         expected = original(batch.inputs)
+        threshold, scores = (
+            folder.read().get("threshold") if reject else None,
+            acceptance(original, batch.inputs, expected),
+        )
         standalone, order, feed, about = _standalone(original, run)
     classes = [run.record["data"]["classes"][label] for label in order.tolist()]
-    about |= {"shape": [None, *feed(batch).shape[1:]], "classes": classes, "output": "logits"}
+    if threshold is not None:
+        standalone, classes = Rejecting(standalone, threshold, original).eval(), [*classes, "rejected"]
+    about |= {"shape": [None, *feed(batch).shape[1:]], "classes": classes, "output": "logits", "threshold": threshold}
 
     is_graph = run.job["victim"].get("interface", {}).get("layout") == "pyg"
     log.info("Exporting %s", folder.name)
@@ -95,9 +104,14 @@ def export(
             log.warning(
                 "The export takes one clip at a time, as the model's code fixes the batch size, as len(x) does."
             )
-        difference = max(float((logits - expected[:, order]).abs().max()) for logits in found)
+        difference = max(float((logits[:, : len(order)] - expected[:, order]).abs().max()) for logits in found)
         if not difference <= TOLERANCE * max(1, float(expected.abs().max())):
             raise SkelbbcError(f"{folder.path}: the export's logits differ by {difference:.2g}, so it was not kept.")
+        for logits in found if threshold is not None else ():
+            if (
+                ((logits.argmax(1) == len(order)) != (scores < threshold)) & ((scores - threshold).abs() > TOLERANCE)
+            ).any():
+                raise SkelbbcError(f"{folder.path}: the export rejects other clips than the model, so it was not kept.")
     checked = {"checked": len(examples), "difference": difference}
     return {"run": str(run.path), "model": folder.name, "file": str(path), "format": format, **about, **checked}
 

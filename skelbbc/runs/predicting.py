@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from skelbbc.core.errors import DataError
 from skelbbc.core.extras import beside
 from skelbbc.core.models import device_of, full_precision
+from skelbbc.core.rejection import acceptance
 from skelbbc.datasets import DataOptions
 from skelbbc.datasets.applying import Preparation
 from skelbbc.runs.folder import Run
@@ -31,7 +32,8 @@ def predict(
 ) -> dict[str, Any]:
     """Prepare each file as the run's clips were, and classify it with the named models, or with the newest.
 
-    A long recording gets a `timeline` of windows, and its own label comes from their mean probabilities.
+    A long recording gets a `timeline` of windows, and its own label comes from their mean probabilities. A
+    verdict is `rejected` below the model's stored threshold, and a long recording if all its windows are.
     """
     run, changes = Run.open(run), data_options or DataOptions()
     data, folders = run.record["data"], run.models(models)
@@ -42,34 +44,42 @@ def predict(
     preparation = Preparation(
         data["preparation"], run.problem.domain, data["shape"], changes, bool(interface.get("scores"))
     )
-    loaded = {folder.name: load_model(run, folder.name, device) for folder in (folders if models else folders[-1:])}
+    loaded = {
+        folder.name: (load_model(run, folder.name, device), folder.read().get("threshold"))
+        for folder in (folders if models else folders[-1:])
+    }
     predictions = [
-        {"file": str(file), "model": name}
-        | _classify(Path(file).expanduser(), preparation, model, data["classes"], batch_size)
+        {"file": str(file), "model": name, "threshold": threshold}
+        | _classify(Path(file).expanduser(), preparation, model, threshold, data["classes"], batch_size)
         for file in ([files] if isinstance(files, str | Path) else files)
-        for name, model in loaded.items()
+        for name, (model, threshold) in loaded.items()
     ]
     return {"run": str(run.path), "predictions": predictions}
 
 
 @torch.no_grad()
-def _classify(path: Path, preparation: Preparation, model: nn.Module, classes: list[str], size: int) -> dict[str, Any]:
+def _classify(
+    path: Path, preparation: Preparation, model: nn.Module, threshold: float | None, classes: list[str], size: int
+) -> dict[str, Any]:
     (fps, windows), timeline, seen = preparation.windows(path), [], list[Tensor]()
     while block := list(islice(windows, size)):
-        found: list[Tensor] = []
+        found, scores = list[Tensor](), list[float]()
         if clips := [window.clip for window in block if window.clip is not None]:
             batch = preparation.batch(clips).to(device_of(model))
             with beside(batch.extras), full_precision(batch.inputs.device):
-                found = list(model(batch.inputs).double().softmax(1).cpu())
+                logits = model(batch.inputs)
+                found, scores = list(logits.double().softmax(1).cpu()), acceptance(model, batch.inputs, logits).tolist()
         seen += found
         for window in block:
             times = {"start": window.start, "end": window.end, "start_s": window.start / fps, "end_s": window.end / fps}
             verdict = {"label": None, "confidence": None} if window.clip is None else _verdict(found.pop(0), classes)
-            timeline.append(times | verdict)
+            rejected = None if window.clip is None else threshold is not None and scores.pop(0) < threshold
+            timeline.append(times | verdict | {"rejected": rejected})
     if not (mean := torch.stack(seen).mean(0)).isfinite().all():
         raise DataError(f"{path}: the model gives NaN or infinity for this recording.")
     top = [_verdict(mean, classes, int(label)) for label in mean.topk(min(TOP, len(classes))).indices]
-    return top[0] | {"top": top, "timeline": timeline if len(timeline) > 1 else None}
+    rejected = all(window["rejected"] is not False for window in timeline)
+    return top[0] | {"rejected": rejected, "top": top, "timeline": timeline if len(timeline) > 1 else None}
 
 
 def _verdict(probabilities: Tensor, classes: list[str], label: int | None = None) -> dict[str, Any]:

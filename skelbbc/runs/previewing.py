@@ -43,7 +43,7 @@ def preview(
         panel = Panel(motion.joints[:, first:end], "")
         changes = replace(options, skeleton=None, persons=None)
         verdicts = predict(file, run=run, models=models, data_options=changes)["predictions"] if run else []
-        panels = [replace(panel, title=v["model"], caption=f"{v['label']} ({v['confidence']:.0%})") for v in verdicts]
+        panels = [replace(panel, title=v["model"], caption=_caption(v)) for v in verdicts]
         fps, length = motion.fps, motion.joints.shape[1]
         part = "" if end - first == length else f"{first / fps:.2f} to {end / fps:.2f} s of "
         footer = f"{part}{length / fps:.2f} s ({length:,} frame{'s' * (length > 1)} at {fps:.4g} fps)"
@@ -64,3 +64,7 @@ def _span(file: Path, motion: Motion, start: float, seconds: float | None, longe
     if seconds is None and end < length:
         log.warning("%s: drawing %g of its %.0f s; --start and --seconds choose others.", file, longest, length / fps)
     return first, end
+
+
+def _caption(verdict: dict[str, Any]) -> str:
+    return f"{verdict['label']} ({verdict['confidence']:.0%}){', rejected' * verdict['rejected']}"
