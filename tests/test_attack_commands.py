@@ -25,7 +25,7 @@ import torch
 from torch import nn
 
 def build(classes):
-    return nn.Sequential(nn.Flatten(), nn.Linear(600, 16), nn.ReLU(), nn.Linear(16, classes))
+    return nn.Sequential(nn.Flatten(), nn.Linear(600, classes))
 
 def box(classes):
     return lambda clips: clips[:, 0, :, 4:13:4, 0].std(1) @ torch.eye(3, classes).numpy()
@@ -54,7 +54,7 @@ def trained(tmp_path_factory, clip_folder):
     folder = tmp_path_factory.mktemp("trained")
     write(folder / "net.py", NET)
     data = "--data", clip_folder, "--frames", 10, "--run", folder / "run"
-    call("train", "--classifier", f"{folder}/net.py:build", *data, "--epochs", 60, "--set", "augment=no", *CHEAP_BBC)
+    call("train", "--classifier", f"{folder}/net.py:build", *data, "--epochs", 80, "--set", "augment=no", *CHEAP_BBC)
     return folder / "run"
 
 
@@ -236,8 +236,8 @@ def test_predict_and_export_honour_the_threshold(run, clip_folder, write_mat):
 
     val, model = runs.Run(run).data().split("val"), runs.load_model(runs.Run(run, allow_code=True), "bbc")
     clips = val.read(np.arange(len(val)))
-    confidences = model(clips).softmax(1).amax(1)
-    assert found["threshold"] == pytest.approx(confidences.sort().values[len(val) // 2].item())
+    confidences = model(clips).softmax(1).amax(1)[model(clips).argmax(1) == val.labels]
+    assert found["threshold"] == pytest.approx(confidences.sort().values[len(confidences) // 2].item())
     verdicts = document("predict", CODE, *files)["predictions"]
     assert [each["rejected"] for each in verdicts] == [each["confidence"] < found["threshold"] for each in verdicts]
     assert "rejected" in call("predict", CODE, files[-1]).stdout
