@@ -13,7 +13,7 @@ from skelbbc.core.errors import DataError
 from skelbbc.core.examples import Batch
 from skelbbc.core.progress import log
 from skelbbc.datasets import conventions, limits
-from skelbbc.datasets.entries import CLIPS, Entry
+from skelbbc.datasets.entries import Entry, one_recording
 from skelbbc.datasets.formats import kinect
 from skelbbc.datasets.formats.arrays import Hints
 from skelbbc.datasets.formats.bvh import person_files
@@ -94,10 +94,7 @@ class Preparation:
 
     def windows(self, path: Path) -> tuple[float, Iterator[Window]]:
         """The frames a second, and the clips: one, unless the recording is long."""
-        if path.is_dir() or (entry := Entry.of(path.absolute())).suffix not in CLIPS:
-            raise DataError(
-                f"{path}: give files of one recording each, such as {' '.join(sorted({*CLIPS} - {'.c3d'}))}."
-            )
+        entry = one_recording(path)
         poses, fps = self._read(entry, whole=False)
         if self.published and self._is_window(poses):
             cuts = [(0, len(poses), poses)]

@@ -8,7 +8,7 @@ import numpy as np
 from skelbbc.core.errors import DataError
 from skelbbc.core.progress import log
 from skelbbc.datasets import conventions, skeletons
-from skelbbc.datasets.entries import CLIPS, Entry
+from skelbbc.datasets.entries import Entry, one_recording
 from skelbbc.datasets.formats.arrays import Hints
 from skelbbc.datasets.formats.recording import Floats, Recording
 from skelbbc.datasets.geometry import body_height
@@ -32,8 +32,7 @@ def read_motion(path: Path, options: DataOptions | None = None) -> Motion:
     """In metres or pixels. A body in unknown units is scaled to a usual height, so do not measure it."""
     options = options or DataOptions()
     options.only("a single recording", *READING)
-    if path.is_dir() or (entry := Entry.of(path.absolute())).suffix not in CLIPS:
-        raise DataError(f"{path}: give files of one recording each, such as {' '.join(sorted({*CLIPS} - {'.c3d'}))}.")
+    entry = one_recording(path)
     if sbu.is_clip(entry) or entry.name.lower() == "skeleton_pos.txt":
         return Motion(sbu.poses_of(entry).joints[: options.persons], SKELETONS["sbu"], options.fps or sbu.FPS)
     if utd_mhad.is_clip(entry):

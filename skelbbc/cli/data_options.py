@@ -31,15 +31,21 @@ def add(command: F) -> F:
     click.option("--align/--no-align", default=None, help="Turn NTU's clips upright and to the front.  [default: on]")(
         command
     )
-    for name, (metavar, kind, text) in reversed(_FLAGS.items()):
-        click.option(f"--{name.replace('_', '-')}", metavar=metavar, type=kind, help=text)(command)
-    return command
+    return _with(command, *reversed(_FLAGS))
 
 
 def for_new_files(command: F) -> F:
-    for name in ("stride", "window", "order", "image_size", "fps", "up", "units"):
+    return _with(command, "stride", "window", "order", "image_size", "fps", "up", "units", default="as in training")
+
+
+def for_a_recording(command: F) -> F:
+    return _with(command, "persons", "order", "image_size", "fps", "up", "units", "skeleton")
+
+
+def _with(command: F, *names: str, default: str = "") -> F:
+    for name in names:
         metavar, kind, text = _FLAGS[name]
-        text = f"{text.partition('  [default')[0]}  [default: as in training]"
+        text = f"{text.partition('  [default')[0]}  [default: {default}]" if default else text
         click.option(f"--{name.replace('_', '-')}", metavar=metavar, type=kind, help=text)(command)
     return command
 

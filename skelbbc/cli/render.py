@@ -5,13 +5,6 @@ import click
 from skelbbc.cli import data_options, options, output
 
 
-def _reading_flags(command: options.F) -> options.F:
-    for name in ("persons", "order", "image_size", "fps", "up", "units", "skeleton"):
-        metavar, kind, text = data_options._FLAGS[name]
-        click.option(f"--{name.replace('_', '-')}", metavar=metavar, type=kind, help=text)(command)
-    return command
-
-
 @click.command()
 @click.argument("files", nargs=-1, type=options.PATH, metavar="[FILE]...")
 @options.run
@@ -27,7 +20,7 @@ def _reading_flags(command: options.F) -> options.F:
 @options.moved_data
 @click.option("--start", type=float, default=0.0, metavar="SECONDS", help="Where in a FILE to begin.  [default: 0]")
 @click.option("--seconds", type=float, metavar="N", help="How much of it.  [default: all, but 60 at most in a film]")
-@_reading_flags
+@data_options.for_a_recording
 @options.own_code
 @options.as_json
 def render(as_json: bool, in_strip: int | None, classifier: str | None, allow_code: bool, **job: Any) -> None:

@@ -95,18 +95,18 @@ class Campaign:
             self._adaptive()
 
     def _adaptive(self) -> None:
-        bench, suite, domain = self.bench, self.suite, self.bench.domain
+        bench, suite = self.bench, self.suite
+        domain: Any = bench.domain
         rivals = min(suite.rivals, bench.subject.classes - 1)
         for guide in self.guides:
             aimed = self.apgd(loss="targeted", restarts=rivals, steps=suite.short)
             self.run("targeted", f"APGD towards the {rivals} likeliest wrong classes", aimed, guide=guide)
         if bench.references and bench.standing.any():
             self._match_logits(min(3, rivals))
-        kinds: Any = SMART, CIASA
         if SMART.suits(domain):
-            self.run("smart", "SMART within the threat", kinds[0](domain, threat=bench.threat, steps=4 * suite.short))
+            self.run("smart", "SMART within the threat", SMART(domain, threat=bench.threat, steps=4 * suite.short))
         if CIASA.suits(domain) and isinstance(bench.threat, Linf):  # its discriminator would only hold it back
-            attack = kinds[1](domain, threat=bench.threat, steps=suite.short, naturalness=0)
+            attack = CIASA(domain, threat=bench.threat, steps=suite.short, naturalness=0)
             self.run("ciasa", "CIASA within the threat", attack)
 
     def _match_logits(self, runs: int) -> None:
