@@ -83,8 +83,9 @@ def evaluate(
             )
         figures, text = {name: each.figures for name, each in found.items()}, domain.format_threat(threat)
         checked = verdict.check_gates(gates, figures)
-        about: dict[str, Any] = {"suite": plan.name, "threat": threat.describe() | {"text": text}, "units": domain.units}
-        about |= {"classes": classes, "verdict": verdict.sentences(found, text, VICTIM), "gates": checked}
+        about: dict[str, Any] = {"suite": plan.name, "threat": threat.describe() | {"text": text}}
+        about |= {"units": domain.units, "classes": classes}
+        about |= {"verdict": verdict.sentences(found, text, VICTIM), "gates": checked}
         document = report(run, figures, **job, **about, passed=all(gate["passed"] for gate in checked))
 
         def write() -> dict[str, Any]:
