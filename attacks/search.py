@@ -214,10 +214,11 @@ class Search:
                 self._consider(self.whole.clean[rows].lerp(points, stretch)[missed], rows[missed])
 
     def _conclude(self) -> AttackResult:
-        """The final check. A randomised model gets a draw that the search has not seen."""
+        """The final check. A randomised model gets the draw of the clean examples, which the search has not used: with
+        another, an example that the attack left alone would have two chances to fail."""
         rule, task, ledger = self.setup.rule, self.whole, self.ledger
         points = ledger["point"]
-        logits = self._verdict(points, task.streams.branch("final"))
+        logits = self._verdict(points, task.streams.branch("clean"))
         success = task.met(logits) & logits.isfinite().all(1) & rule.allows(points, task.clean)
         columns = {
             "labels": task.labels,

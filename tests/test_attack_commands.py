@@ -45,6 +45,19 @@ class Broken(Nudge):
     def step(self, model, task, state):
         return 1 / 0
 """
+CAREFUL = """
+class Careful(nn.Linear):
+    randomized = True
+
+    def __init__(self, classes):
+        super().__init__(600, classes)
+
+    def forward(self, clips, streams=None):
+        return super().forward(clips.flatten(1) + (0 if streams is None else 1e-3 * streams.normal((600,))))
+
+    def rejection_score(self, clips):
+        return clips.diff(dim=2).square().flatten(1).mean(1)
+"""
 CHEAP_BBC = "--heads", 2, "--iterations", 2, "--set", "negative_steps=1", "--set", "adversary_steps=1"
 CODE = "--allow-code"
 
@@ -130,7 +143,9 @@ def test_a_black_box_is_attacked_by_queries_or_through_another_run_and_its_figur
     for flags in (["square", "--queries", 300], ["pgd", "--surrogate", run / "bbc"]):
         assert document("attack", *flags, CODE, "--eps", "50cm")["models"]["victim"]["fooled"]
     figures = document("evaluate", CODE)["models"]["victim"]
-    assert [row["name"] for row in figures["attacks"]] == ["gradient-free", "basar", "stored"]
+    assert [row["name"] for row in figures["attacks"]] == ["gradient-free", "basar", "stored", "stored"]
+    assert [row["access"] for row in figures["attacks"][2:]] == ["gradients", "scores"]
+    assert "pgd is left out" in call("evaluate", CODE, "--attack", "pgd").stderr
     assert not figures["reliable"]
     call("train", "--classifier", "net.py:box", "--data", clip_folder, "--frames", 12)
     assert "shape of clips" in call("attack", "pgd", CODE, "--surrogate", run, status=1).stderr
@@ -169,6 +184,9 @@ def test_a_users_attack_gets_the_engine(run):
         ("attack json:loads", "not an attack"),
         ("evaluate --fail-under most", "Cannot read the requirement"),
         ("evaluate --fail-under fall=1", "Unknown class 'fall'"),
+        ("attack smart --target 1 --confident", "a goal of its own"),
+        ("evaluate --attack bone-length", "threat model of its own"),
+        ("evaluate --attack square --norm l2", "works in linf"),
         ("evaluate --eps 0mm", "above 0"),
         ("defend pgd-at --set epoch=1", "Did you mean 'epochs'"),
     ],
@@ -177,6 +195,44 @@ def test_bad_usage_gets_one_message_and_leaves_nothing(run, arguments, message):
     before = set(run.rglob("*"))
     assert message in call(*arguments.split(), CODE, status=2).stderr
     assert set(run.rglob("*")) == before
+
+
+def test_smart_names_its_target_and_the_clips_that_are_already_of_it(run):
+    name = runs.Run(run).record["data"]["classes"][1]
+    table = call("attack", "smart", CODE, "--steps", 1, "--target", 1).stdout
+    assert f"towards {name}" in table
+    assert "4 clips are of the target class" in table
+
+
+def test_results_are_not_reused_after_the_victims_code_has_changed(run):
+    command = "attack", "fgsm", "--classifier", "net.py:build"
+    write(Path("net.py"), NET)
+    call(*command)
+    assert "reusing" in call(*command).stderr
+    write(Path("net.py"), NET + "\n")
+    assert "reusing" not in call(*command).stderr
+
+
+def test_a_users_model_brings_its_randomness_and_its_rejection_score(run, clip_folder):
+    write(Path("net.py"), NET + CAREFUL)
+    call("train", "--classifier", "net.py:Careful", "--data", clip_folder, "--frames", 10, "--defense", "none")
+
+    figures = document("evaluate", CODE, "--suite", "quick")["models"]["victim"]
+
+    assert figures["rejection"]["score"] == "own"
+    assert "and says so" in next(row["verdict"] for row in figures["diagnostics"] if row["check"] == "randomness")
+
+
+def test_a_weaker_evaluation_counts_the_adversaries_of_an_earlier_one(run, monkeypatch):
+    command = "evaluate", CODE, "--suite", "quick", "--model", "victim", "--eps", "30cm"
+    first = document(*command)["models"]["victim"]
+    shutil.rmtree(*(run / "victim/attacks").glob("apgd-*"))  # this one lies beside those of `attack`
+    monkeypatch.setattr("skelbbc.evaluation.evaluating.survey", lambda *_: None)  # as if there were no gradients
+
+    second = document(*command)["models"]["victim"]
+
+    assert sum(row["broken"] for row in second["attacks"] if row["name"] == "stored") > 0
+    assert second["robust_accuracy"] == first["robust_accuracy"]
 
 
 def test_two_processes_find_what_one_does(run):

@@ -12,7 +12,7 @@ from torch import nn
 from toys import Wrapped, linear, reach
 
 import skelbbc
-from skelbbc.attacks import Linf, LogitMatching
+from skelbbc.attacks import PGD, Access, Attack, Linf, LogitMatching
 from skelbbc.core.examples import TensorExamples
 from skelbbc.core.models import Defense
 from skelbbc.core.rejection import threshold_at
@@ -161,6 +161,8 @@ def test_a_model_that_errs_at_random_one_time_in_ten_keeps_nine_tenths():
 
     assert figures["robust_accuracy"] == pytest.approx(0.9, abs=0.03)
     assert "randomness" not in alarms(figures)
+    single = PGD(DOMAIN, threat=Linf(1e-6), steps=1)(Flaky(model), TRAIN.inputs, model(TRAIN.inputs).argmax(1))
+    assert single.robust.double().mean() == pytest.approx(0.9, abs=0.03)
 
 
 def test_a_model_that_never_says_fall_is_robust_but_not_balanced():
@@ -204,6 +206,39 @@ def test_the_remaining_checks_can_fire():
     assert "one-step" in fired(uphill_but_at_the_clips)
     assert "monotonic" in fired(uphill_far_out)
     assert "converged" in fired(mostly_noise, 1)
+
+
+@pytest.mark.parametrize("factor", [0, math.nan])
+def test_a_few_examples_without_gradients_make_the_figure_unreliable(factor):
+    model = trained()
+    hidden = TEST.inputs[model(TEST.inputs).argmax(1) == TEST.labels][:6]
+
+    def forward(x):
+        logits = model(x)
+        if logits.requires_grad:
+            near = (x[:, None] - hidden).abs().flatten(2).amax(2).amin(1) < 0.011
+            logits.register_hook(lambda slope: slope * torch.where(near, factor, 1)[:, None])
+        return logits
+
+    figures = skelbbc.evaluate(Wrapped(forward), TEST, DOMAIN, suite=Suite("s", 20, 5, 2, 1), batch_size=100).figures
+
+    assert "not really attacked" in alarms(figures)["dead-gradients"]
+    assert not figures["reliable"]
+
+
+def test_an_own_attack_that_beats_the_gradients_without_them_raises_the_alarm():
+    class Knowing(Attack):
+        access = Access.SCORES
+
+        def step(self, model, task, state):
+            return {"current": PGD(DOMAIN).perturb(trained(), task.clean, task.labels, task.streams)}
+
+    options = {"suite": Suite("s", 5, 5, 1, 1), "attacks": [Knowing(DOMAIN, steps=1)], "batch_size": 100}
+    figures = skelbbc.evaluate(lying(lambda x: -trained()(x)), TEST, DOMAIN, **options).figures
+
+    broken = {row["name"]: row["broken"] for row in figures["attacks"]}
+    assert broken["gradient-free"] == 0 < broken["own:knowing"]
+    assert "gradient-free" in alarms(figures)
 
 
 def test_logit_matching_passes_a_head_that_hides_its_boundary():

@@ -1,5 +1,6 @@
 """From `file.py:Name`, `package.module:Name` or `model.onnx` to a module."""
 
+import hashlib
 import inspect
 import posixpath
 from collections.abc import Iterable
@@ -26,6 +27,14 @@ def is_own(name: str) -> bool:
 
 def resolved(name: str) -> str:
     return str(Path(name).expanduser().absolute()) if is_onnx(name) else plugins.resolved(name)
+
+
+def source_hash(name: str) -> str:
+    """Of the file that `build` has read."""
+    if not is_onnx(name):
+        return plugins.source_hash(name)
+    with Path(name).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def build(name: str, problem: Problem, interface: Interface) -> nn.Module:

@@ -38,6 +38,8 @@ def attack_table(document: Document) -> None:
     table(header, [(name, *published(model)) for name, model in models.items()])
     click.echo("\nShifts are joint displacements, as medians over the fooled clips; the second table has their means.")
     click.echo("One attack gives only an upper bound on robustness.")
+    if already := document["in_target_class"]:
+        click.echo(f"{already} clips are of the target class, so they were not attacked; --source-class omits them.")
     for name, model in models.items():
         for warning in _warnings(document, name, model):
             click.echo(f"Warning: {warning}")

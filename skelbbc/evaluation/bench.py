@@ -30,6 +30,7 @@ class Storage:
     earlier: Sequence[ResultFolder] = ()  # other attacks on the same model and data
     force: bool = False
     title: str = "the model"
+    evaluated: Sequence[ResultFolder] = ()  # likewise, of earlier evaluations
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Outcome:
     accuracy: Tensor  # on its adversaries; the clean accuracy where it made none
     steps: Tensor
     queries: Tensor
+    blind: Tensor  # its signal was missing or not finite
 
 
 class Bench:
@@ -113,6 +115,9 @@ class Bench:
             {"name": name, "title": title, "access": access, "attacked": attacked, "broken": broken, "accuracy": left}
         )
 
+    def broken_without_gradients(self) -> int:
+        return sum(row["broken"] for row in self.rows if row["access"] != "gradients")
+
     def broken_by(self, name: str) -> int | None:
         """How many examples that attack was the first to break. None if it did not run."""
         found = [row["broken"] for row in self.rows if row["name"] == name]
@@ -121,12 +126,13 @@ class Bench:
     def take(self, title: str, results: ResultFolder | None) -> Outcome:
         """Whatever these results hold within the threat counts in the worst case."""
         blank = torch.zeros_like(self.prediction)
-        outcome = Outcome(results, self.clean.accuracy.clone(), blank, blank.clone())
+        outcome = Outcome(results, self.clean.accuracy.clone(), blank, blank.clone(), blank.bool())
         if results is None:
             return outcome
         self.folders.append((title, results))
         for part in results.parts():
             places = torch.tensor([self._places.get(name, -1) for name in part.ids.tolist()])
+            outcome.blind[places[places >= 0]] = (part.stalled | part.non_finite)[places >= 0]
             useful = (places >= 0) & self.correct[places] & ((part.prediction != part.labels) | self.subject.randomized)
             for some in useful.nonzero()[:, 0].split(self.subject.batch_size) if useful.any() else ():
                 self._weigh(part, some, places[some], outcome)

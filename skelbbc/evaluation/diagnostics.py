@@ -47,6 +47,10 @@ def _dead_gradients(campaign: Campaign) -> Finding:
     if found.blocked:
         problem = f"Gradients are blocked, as rounding or a broken backward pass does. Trust no direct attack. {remedy}"
         return _found(True, evidence, "", problem, not through)
+    bench = campaign.bench
+    if notable(blind := int((campaign.outcomes["apgd"].blind & bench.standing).sum()), len(bench.examples), 0.02):
+        evidence += f" APGD met such a gradient on {blind} examples that still stand."
+        return _found(True, evidence, "", f"Some examples were not really attacked. {remedy}", not through)
     problem = "Large logits saturate the cross-entropy. Trust no attack that uses it; the worst case uses the margin."
     return _found(found.saturated, evidence, "Gradients flow.", problem)
 
@@ -79,10 +83,10 @@ def _transfer(campaign: Campaign) -> Finding:
 def _gradient_free(campaign: Campaign) -> Finding:
     if not campaign.guides:
         return Finding("skipped", _NO_GRADIENTS)
-    broken = campaign.bench.broken_by("gradient-free") or 0
+    broken = campaign.bench.broken_without_gradients()
     return _found(
         notable(broken, len(campaign.bench.examples), 0.02),
-        f"With {campaign.suite.queries} queries of scores, {broken} examples fell that every gradient attack left.",
+        f"Attacks without gradients broke {broken} examples that those with gradients left.",
         "Scores alone find little that gradients miss.",
         "An attack without gradients beat those with them. Its results count, but more queries would find more.",
         unresolved=True,

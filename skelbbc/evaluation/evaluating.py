@@ -83,6 +83,7 @@ def evaluate(
     if not (examples := as_examples(test)):
         raise DataError("There are no examples to evaluate on.")
     plan = choose("suite", suite, SUITES) if isinstance(suite, str) else suite
+    extras = [(each if isinstance(each, Extra) else Extra(each)).within(threat) for each in attacks]
     domain.check(next(examples.batches(batch_size)).inputs)
     subject = Subject(model, examples, seed, batch_size)
     known = torch.empty(0)
@@ -96,14 +97,15 @@ def evaluate(
         bench = Bench(subject, domain, threat, examples, None if train is None else as_examples(train), storage)
         campaign = Campaign(bench, plan, survey(subject, domain, examples), subject.victim or surrogate)
         campaign.with_gradients()
-        campaign.own([each if isinstance(each, Extra) else Extra(each) for each in attacks])
         campaign.comparisons()
+        campaign.own(extras)
         campaign.without_gradients()
         figures: dict[str, Any] = {"paper": stress.published_protocol(campaign)}
-        campaign.earlier()
+        campaign.earlier(storage.earlier)
         if threshold is not None:
             rejection.attack_the_score(campaign, known)
         figures |= {"unseen": stress.unseen_threats(campaign), "distal": stress.distal_examples(campaign, threshold)}
+        campaign.earlier(storage.evaluated)  # last, so that a repeated call finds the same
         adversaries = _typical(bench)
 
     right, faults = bench.clean.prediction == examples.labels, stress.natural_faults(campaign, threshold)

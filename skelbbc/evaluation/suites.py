@@ -8,9 +8,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from skelbbc.attacks import APGD, BASAR, CIASA, FGSM, FMN, PGD, SMART, Access, Attack, Linf, LogitMatching, Square
+from skelbbc.attacks import (
+    APGD,
+    ATTACKS,
+    BASAR,
+    CIASA,
+    FGSM,
+    FMN,
+    PGD,
+    SMART,
+    Access,
+    Attack,
+    Linf,
+    LogitMatching,
+    ResultFolder,
+    Square,
+)
 from skelbbc.attacks.sampling import RandomSampling
 from skelbbc.core.models import predict
+from skelbbc.core.progress import log
+from skelbbc.core.threats import Threat
 from skelbbc.evaluation.bench import Bench, Outcome
 from skelbbc.evaluation.gradients import Gradients
 
@@ -45,6 +62,10 @@ class Extra:
     attack: Attack
     key: dict[str, Any] = field(default_factory=dict)
     guard: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    def within(self, threat: Threat) -> "Extra":
+        with self.guard():
+            return replace(self, attack=replace(self.attack, threat=threat))
 
 
 def notable(examples: float, count: int, share: float = 0.03) -> bool:
@@ -138,11 +159,15 @@ class Campaign:
             self.run("fmn", "FMN, the nearest adversaries", nearest, every)
 
     def own(self, extras: Sequence[Extra]) -> None:
-        for extra in extras:
-            if self.guides or extra.attack.access is not Access.GRADIENTS:
+        """Those that take gradients come first, and take the model's own as well as any that serve better."""
+        guides = [None] * (self.gradients is not None) + [guide for guide in self.guides if guide is not None]
+        for extra in sorted(extras, key=lambda extra: -extra.attack.access):
+            attack, needs_gradients = extra.attack, extra.attack.access is Access.GRADIENTS
+            if needs_gradients and not guides:
+                log.warning("%s: %s is left out, as it needs gradients.", self.bench.storage.title, attack.name)
+            for guide in guides if needs_gradients else [None]:
                 with extra.guard():
-                    attack = replace(extra.attack, threat=self.bench.threat)
-                    self.run(f"own:{attack.name}", attack.name, attack, key=extra.key)
+                    self.run(f"own:{attack.name}", attack.name, attack, key=extra.key, guide=guide)
 
     def without_gradients(self) -> None:
         """In a full suite on every correct example, which gives the accuracy against an attacker of scores alone."""
@@ -154,12 +179,15 @@ class Campaign:
             labels_only = BASAR(bench.domain, threat=bench.threat, queries=suite.queries, manifold=False)  # type: ignore[arg-type]
             self.run("basar", f"BASAR, {suite.queries} queries", labels_only)
 
-    def earlier(self) -> None:
+    def earlier(self, stored: Sequence[ResultFolder]) -> None:
         """A figure must not ignore an adversary that any other attack has found."""
-        bench, before = self.bench, self.bench.standing
-        taken = {results.path for _, results in bench.folders}
-        others = [results for results in bench.storage.earlier if results.path not in taken]
-        for results in others:
-            bench.take(f"Stored {results.read_record()['attack']['name']}", results)
-        if others:
-            bench.note("stored", "Stored results of other attacks", "gradients", int(before.sum()), before)
+        bench, taken = self.bench, {results.path for _, results in self.bench.folders}
+        groups: dict[Access, list[tuple[str, ResultFolder]]] = {}
+        for results in (results for results in stored if results.path not in taken):
+            name = results.read_record()["attack"]["name"]
+            groups.setdefault(ATTACKS.get(name, Attack).access, []).append((f"Stored {name}", results))
+        for access in sorted(groups, reverse=True):
+            before, seen = bench.standing, access.name.lower()
+            for title, results in groups[access]:
+                bench.take(title, results)
+            bench.note("stored", f"Stored results of other attacks on {seen}", seen, int(before.sum()), before)

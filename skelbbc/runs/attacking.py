@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from skelbbc.attacks import ATTACKS, Access, Attack, ResultFolder
+from skelbbc.attacks import ATTACKS, Access, Attack, FirstError, ResultFolder, Target
 from skelbbc.attacks.engine import BATCH_SIZE
 from skelbbc.core import parallel, plugins
 from skelbbc.core.errors import UsageError
@@ -70,7 +70,9 @@ def attack(
             limits = MotionRestriction.parse(domain.skeleton, store.shape[1], joints, frames, bone_cap)
             chosen = replace(chosen, restriction=limits)
         goal = choosing.build_goal(target, confident, classes)
-        chosen.check(goal or chosen.goal, len(classes))
+        if goal and chosen.goal != FirstError():
+            raise UsageError(f"These settings give {chosen.name} a goal of its own: leave out --confident or --target.")
+        chosen.check(aim := goal or chosen.goal, len(classes))
         examples = choosing.pick_examples(run, store, on, limit, source_classes)
         other = None if surrogate is None else choosing.find_surrogate(run, surrogate)
         guide = other and load_model(other[0], other[1].name, device)
@@ -93,11 +95,13 @@ def attack(
                 summary = summarize(complete(results, key, chosen, model, examples, **how))
             published = {key: summary["means"].get(size) for key, size in _PUBLISHED.items()}
             rows[folder.name] = summary | published | {"randomized": is_randomized(model), "results": str(results.path)}
+    number = aim.target if isinstance(aim, Target) else None
     about = {
         "access": chosen.access.name.lower(),
         "budget": chosen.threat and domain.format_threat(chosen.threat),
         "surrogate": other and str(other[1].path),
-        "target": classes[number] if (number := getattr(goal, "target", None)) is not None else target,
+        "target": classes[number] if number is not None else "random" if aim == Target() else target,
+        "in_target_class": 0 if number is None else int((examples.labels == number).sum()),
         "source_classes": [classes[choosing.class_number(each, classes)] for each in source_classes],
     }
     return report(run, rows, **job, **about, units=domain.units)

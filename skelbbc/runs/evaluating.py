@@ -1,7 +1,7 @@
 """Evaluating the models of a run, and writing the report."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from skelbbc import evaluation
+from skelbbc.attacks import ResultFolder
 from skelbbc.attacks.engine import BATCH_SIZE
 from skelbbc.classifiers.own.black_boxes import BlackBox
 from skelbbc.core import parallel
@@ -102,13 +103,16 @@ def _extra(name: str, run: Run, store: Store) -> Extra:
 
 
 def _storage(run: Run, folder: ModelFolder, store: Store, job: dict[str, Any], force: bool) -> Storage:
-    model = identity(run, folder)
-    records = ((results, results.read_record()) for results in folder.attacks())
-    earlier = [each for each, record in records if record["model"] == model and record["clips"][0] == store.fingerprint]
-    victim = identity(run, run.model(VICTIM))
-    return Storage(
-        folder.attacks_folder, job | {"model": model}, store.fingerprint, victim, earlier, force, folder.name
-    )
+    model, victim = identity(run, folder), identity(run, run.model(VICTIM))
+
+    def fitting(stored: Iterable[ResultFolder]) -> list[ResultFolder]:
+        records = ((results, results.read_record()) for results in stored)
+        wanted = model, store.fingerprint, False
+        return [each for each, record in records if (record["model"], record["clips"][0], "distal" in record) == wanted]
+
+    place, key = folder.attacks_folder, job | {"model": model}
+    evaluated = fitting(ResultFolder(record.parent) for record in sorted(place.glob("suite/*/attack.json")))
+    return Storage(place, key, store.fingerprint, victim, fitting(folder.attacks()), force, folder.name, evaluated)
 
 
 def _keep_threshold(folder: ModelFolder, figures: dict[str, Any], tpr: float) -> None:

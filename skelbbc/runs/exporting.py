@@ -73,13 +73,10 @@ def export(
     batch = examples.batch([row % len(examples) for row in range(max(3, len(examples)))])
     with torch.no_grad(), beside(batch.extras):
         expected = original(batch.inputs)
-        threshold, scores = (
-            folder.read().get("threshold") if reject else None,
-            acceptance(original, batch.inputs, expected),
-        )
+        scores = acceptance(original, batch.inputs, expected)
         standalone, order, feed, about = _standalone(original, run)
     classes = [run.record["data"]["classes"][label] for label in order.tolist()]
-    if threshold is not None:
+    if (threshold := folder.read().get("threshold") if reject else None) is not None:
         standalone, classes = Rejecting(standalone, threshold, original).eval(), [*classes, "rejected"]
     about |= {"shape": [None, *feed(batch).shape[1:]], "classes": classes, "output": "logits", "threshold": threshold}
 
@@ -107,10 +104,9 @@ def export(
         difference = max(float((logits[:, : len(order)] - expected[:, order]).abs().max()) for logits in found)
         if not difference <= TOLERANCE * max(1, float(expected.abs().max())):
             raise SkelbbcError(f"{folder.path}: the export's logits differ by {difference:.2g}, so it was not kept.")
-        for logits in found if threshold is not None else ():
-            if (
-                ((logits.argmax(1) == len(order)) != (scores < threshold)) & ((scores - threshold).abs() > TOLERANCE)
-            ).any():
+        if threshold is not None:
+            rejected, gaps = torch.stack(found).argmax(2) == len(order), scores - threshold
+            if ((rejected != (gaps < 0)) & (gaps.abs() > TOLERANCE)).any():
                 raise SkelbbcError(f"{folder.path}: the export rejects other clips than the model, so it was not kept.")
     checked = {"checked": len(examples), "difference": difference}
     return {"run": str(run.path), "model": folder.name, "file": str(path), "format": format, **about, **checked}

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from skelbbc.classifiers.own import factory
 from skelbbc.classifiers.own.black_boxes import NO_GRADIENT, BlackBox
 from skelbbc.core import parallel
 from skelbbc.core.errors import DataError, UsageError, reason
@@ -123,10 +124,12 @@ def require_gradients(model: nn.Module) -> None:
 
 
 def identity(run: Run, folder: ModelFolder) -> list[dict[str, Any]]:
-    """All that decides a model's outputs: its weights and settings, and its ancestors'."""
+    """All that decides a loaded model's outputs: its weights, settings and a user's code, and its ancestors'."""
     record = folder.read()
-    ancestors = identity(run, run.model(record["parent"])) if record["parent"] else []
-    return [*ancestors, {key: record[key] for key in ("kind", "settings", "weights")}]
+    found = {key: record[key] for key in ("kind", "settings", "weights")}
+    if record["parent"]:
+        return [*identity(run, run.model(record["parent"])), found]
+    return [found | ({"code": factory.source_hash(run.classifier)} if factory.is_own(run.classifier) else {})]
 
 
 def report(run: Run, models: dict[str, dict[str, Any]], **more: Any) -> dict[str, Any]:
