@@ -17,7 +17,7 @@ from skelbbc.core.examples import TensorExamples
 from skelbbc.core.models import Defense
 from skelbbc.core.rejection import threshold_at
 from skelbbc.core.streams import Streams
-from skelbbc.defenses import train_adversarially
+from skelbbc.defenses import PGDAT
 from skelbbc.evaluation import SUITES, Suite, verdict
 from skelbbc.evaluation.rejection import auroc, calibration_error, thresholded
 from skelbbc.motion import MotionDomain, Skeleton
@@ -48,7 +48,7 @@ def trained(adversarially=False):
     model = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(90), nn.Linear(90, 32), nn.ReLU(), nn.Linear(32, 3))
     settings = TrainingSettings(epochs=8, batch_size=60, augment=False)
     if adversarially:
-        train_adversarially(model, DOMAIN, TRAIN, settings)
+        PGDAT(DOMAIN).fit(model, TRAIN, settings)
     else:
         train_classifier(model, DOMAIN, TRAIN, None, settings)
     return model

@@ -1,32 +1,14 @@
 """An evaluation's main table: as strings for the terminal, and as CSV, Markdown and LaTeX."""
 
-import csv
-import io
-import re
-import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from skelbbc.core.errors import choose
-from skelbbc.core.files import atomic
-from skelbbc.datasets.formats.delimited import escaped
+from skelbbc.viz import sheets
+from skelbbc.viz.sheets import Sheet, one_line
 
 Document = Mapping[str, Any]
-
-_FILES = {"csv": "evaluation.csv", "markdown": "evaluation.md", "latex": "evaluation.tex"}
-_TEX_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
-_TEX = (
-    {mark: f"\\{mark}" for mark in "&%$#_{}"}
-    | {mark: f"{{{mark}}}" for mark in "[]*`"}  # else arguments of the line break before them, or ligatures
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", '"': "''", "–": "--"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "ß": r"\ss{}", "ø": r"\o{}", "ł": r"\l{}"}
-    | {"∞": r"$_\infty$", "₀": "$_0$", "₁": "$_1$", "₂": "$_2$", "×": r"$\times$", "µ": r"$\mu$", "μ": r"$\mu$"}
-)
-_TEX_PAGE = r"""% Compile this file alone, or \input it in a document that loads booktabs.
-\expandafter\ifx\csname @nodocument\endcsname\relax\def\skelbbcend{}\else
-\documentclass{article}\usepackage{booktabs}\usepackage[landscape,margin=2cm]{geometry}
-\begin{document}\def\skelbbcend{\end{document}}\fi"""
 
 
 def percent(share: float | None) -> str:
@@ -72,7 +54,7 @@ def table(document: Document) -> tuple[list[str], list[list[str]]]:
     def row(name: str, model: Document) -> list[str]:
         interval, paper = span(model["robust_interval"]), {entry["name"]: entry for entry in model["paper"]}
         return [
-            _line(name),
+            one_line(name),
             percent(model["clean_accuracy"]),
             percent(model["robust_accuracy"]) + (f" ({interval})" if interval else ""),
             percent(model["balanced_robust_accuracy"]),
@@ -88,7 +70,7 @@ def table(document: Document) -> tuple[list[str], list[list[str]]]:
 
 
 def caption(document: Document) -> str:
-    return _line(f"Accuracy under {document['threat']['text']}, {document['suite']} suite, on {scope(document)}.")
+    return one_line(f"Accuracy under {document['threat']['text']}, {document['suite']} suite, on {scope(document)}.")
 
 
 def notes(document: Document) -> list[str]:
@@ -109,26 +91,21 @@ def notes(document: Document) -> list[str]:
 
 def render_table(document: Document, format: str) -> str:
     """The table as the text of a 'csv', 'markdown' or 'latex' file."""
-    return choose("table format", format, {"csv": _csv, "markdown": _markdown, "latex": _latex})(document)
+    if choose("table format", format, sheets.SUFFIXES) == "csv":
+        return _csv(document)
+    sheet = Sheet(caption(document), *table(document), notes(document))
+    return (sheets.markdown if format == "markdown" else sheets.latex)([sheet])
 
 
 def write_tables(folder: str | Path, document: Document) -> dict[str, Path]:
     """Write the table in each format, and return the files by format."""
-    paths = {format: Path(folder, name) for format, name in _FILES.items()}
-    for format, path in paths.items():
-        with atomic(path) as partial:
-            partial.write_bytes(render_table(document, format).encode(errors="replace"))
-    return paths
+    return sheets.write(Path(folder, "evaluation"), lambda format: render_table(document, format))
 
 
 def _protocols(document: Document) -> dict[str, set[int]]:
     """The published attacks that were run, and on how many clips."""
     entries = [entry for model in document["models"].values() for entry in model["paper"]]
     return {entry["name"]: {each["count"] for each in entries if each["name"] == entry["name"]} for entry in entries}
-
-
-def _line(text: str) -> str:
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)
 
 
 def _csv(document: Document) -> str:
@@ -149,53 +126,6 @@ def _csv(document: Document) -> str:
         if rejection := model["rejection"]:
             fields |= {"threshold": rejection["threshold"], "thresholded_robust_error": rejection["robust_error"]}
             fields |= bounds("thresholded_robust_error", rejection["robust_error_interval"])
-        return {key: escaped(value) if isinstance(value, str) else value for key, value in fields.items()}
+        return fields
 
-    rows, text = [row(name, model) for name, model in document["models"].items()], io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(key for fields in rows for key in fields)))
-    writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
-
-
-def _markdown(document: Document) -> str:
-    def literal(text: str) -> str:
-        return re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", text).replace("&", "&amp;").replace("<", "&lt;")
-
-    header, rows = table(document)
-    cells = [[literal(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    padded = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells]
-    lines = [f"| {' | '.join(row)} |" for row in padded]
-    return "\n".join([literal(caption(document)), "", *lines, "", *map(literal, notes(document)), ""])
-
-
-def _latex(document: Document) -> str:
-    header, rows = table(document)
-    first, *others = (" & ".join(map(_tex, row)) + r" \\" for row in (header, *rows))
-    lines = [
-        _TEX_PAGE,
-        r"\begin{table}[ht]",
-        r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
-        rf"\caption{{{_tex(' '.join([caption(document), *notes(document)]))}}}\smallskip",
-        rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
-        *(r"\toprule", first, r"\midrule", *others, r"\bottomrule"),
-        *(r"\end{tabular}", r"\end{table}", r"\skelbbcend", ""),
-    ]
-    return "\n".join(lines)
-
-
-def _tex(text: str) -> str:
-    """ASCII that sets `text`. A character that pdflatex has no font for appears as its code point."""
-
-    def character(mark: str) -> str:
-        if mark in _TEX or mark.isascii():
-            return _TEX.get(mark, mark)
-        base, *accents = list(unicodedata.normalize("NFD", mark))
-        if base.isascii() and len(accents) == 1 and accents[0] in _TEX_ACCENTS:
-            return f"\\{_TEX_ACCENTS[accents[0]]}{{{base}}}"
-        return f"{{[U+{ord(mark):04X}]}}"
-
-    parts = re.split("(?<=-)(?=-)", unicodedata.normalize("NFC", text))  # two hyphens would become a dash
-    return "{}".join("".join(map(character, part)) for part in parts)
+    return sheets.csv_text([row(name, model) for name, model in document["models"].items()])

@@ -61,7 +61,7 @@ bbc_recipe = click.option(
 )
 iterations = click.option("--iterations", type=COUNT, help="BBC's iterations.  [default: 50, or fewer on tiny data]")
 heads = click.option("--heads", type=COUNT, help="BBC's heads.  [default: 5]")
-allow_code = click.option("--allow-code", is_flag=True, help="Import the code of your own model, as the run names it.")
+allow_code = click.option("--allow-code", is_flag=True, help="Import your own model or defence, as the run names it.")
 models = click.option("--model", "models", multiple=True, metavar="NAME", help="Repeatable.  [default: all]")
 on = click.option("--on", type=click.Choice(["val", "test"]), default="test", help="The split.  [default: test]")
 limit = click.option("--limit", type=COUNT, help="Take a class-balanced subset of this many clips.")

@@ -52,6 +52,8 @@ def clean_table(document: Document) -> None:
         (name, *(percent(model[key]) for key in columns.values()), model["count"]) for name, model in models.items()
     ]
     table(("Model", *columns, "Count"), rows)
+    for name in (name for name, model in models.items() if model.get("threshold") is not None):
+        click.echo(f"`predict` rejects inputs that {name} scores below {models[name]['threshold'] + 0.0:.3g}.")
 
 
 def pictures(document: Document) -> None:

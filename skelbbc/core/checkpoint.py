@@ -54,15 +54,18 @@ class Checkpoint:
     def offer(self, state: Callable[[], dict[str, Any]]) -> None:
         """Call between steps. Saves if it is time to; after Ctrl-C or SIGTERM, saves and raises KeyboardInterrupt."""
         stopping = bool(parallel.total(torch.tensor(int(self._stopping)))) if self._shared else self._stopping
-        due = stopping or time.monotonic() - self._saved_at >= self._period
-        if self.path is not None and due and not (self._shared and parallel.rank()):
-            body = io.BytesIO()
-            torch.save({**FORMAT.header, **state()}, body)
-            with atomic(self.path) as partial:
-                partial.write_bytes(body.getvalue() + hashlib.sha256(body.getbuffer()).digest())
-            self._saved_at = time.monotonic()
+        if self.path is not None and (stopping or time.monotonic() - self._saved_at >= self._period):
+            self.save(state())
         if stopping:
             raise KeyboardInterrupt
+
+    def save(self, state: dict[str, Any]) -> None:
+        if self.path is not None and not (self._shared and parallel.rank()):
+            body = io.BytesIO()
+            torch.save({**FORMAT.header, **state}, body)
+            with atomic(self.path) as partial:
+                partial.write_bytes(body.getvalue() + hashlib.sha256(body.getbuffer()).digest())
+        self._saved_at = time.monotonic()
 
     def clear(self) -> None:
         if self.path is not None:

@@ -102,6 +102,10 @@ class Domain(ABC):
             return f"L0 {threat.eps:g} coordinates of up to {self.format_size(threat.reach)}"
         return f"{type(threat).__name__.replace('inf', '∞')} {self.format_size(threat.eps)}"
 
+    def blur(self, inputs: Tensor, width: int) -> Tensor:
+        """A Gaussian filter of `width` taps along time, where there is time."""
+        return inputs
+
     def coarse(self, shape: torch.Size, factor: int) -> tuple[int, ...]:
         """An example's shape at a resolution `factor` times lower, along the axes on which gradients are smooth."""
         return tuple(shape)

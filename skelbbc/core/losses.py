@@ -1,5 +1,7 @@
 """Per-example functions of logits."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -38,3 +40,14 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 def entropy(logits: Tensor) -> Tensor:
     log_p = logits.log_softmax(-1)
     return -(log_p.exp() * log_p).sum(-1)
+
+
+def divergence(logits: Tensor, others: Tensor) -> Tensor:
+    """KL(p ‖ q), with `p` from `logits` and `q` from `others`."""
+    log_p = logits.log_softmax(-1)
+    return (log_p.exp() * (log_p - others.log_softmax(-1))).sum(-1)
+
+
+def log_mean_probability(each: Tensor) -> Tensor:
+    """From logits (members, examples, classes)."""
+    return each.log_softmax(-1).logsumexp(0) - math.log(each.shape[0])

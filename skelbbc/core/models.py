@@ -2,15 +2,17 @@
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from skelbbc.core import parallel
 from skelbbc.core.errors import DataError, UsageError
@@ -27,6 +29,10 @@ class Defense(nn.Module):
     """
 
     kind: ClassVar[str]
+    Settings: ClassVar[type[Any] | None] = None  # a frozen dataclass, which the constructor takes after the domain
+    needs_gradients: ClassVar[bool] = False  # of its victim
+    keeps_labels: ClassVar[bool] = False  # it always predicts what its victim does
+    rejects: ClassVar[bool] = False  # it is meant to be used with a threshold
     randomized: bool = False
 
     def __init__(self, victim: nn.Module) -> None:
@@ -39,6 +45,21 @@ class Defense(nn.Module):
         for child in self.children():
             if child is not self.victim:
                 child.train(mode)
+        return self
+
+    def fit(
+        self, train: Dataset[Any], val: Dataset[Any] | None = None, *, seed: int = 0, checkpoint: Path | None = None
+    ) -> Self:
+        return self
+
+    def weights(self) -> dict[str, Tensor]:
+        """All but the victim's."""
+        return {name: value for name, value in self.state_dict().items() if not name.startswith("victim.")}
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> Self:
+        """Take `weights()` of a defence with the same settings."""
+        self.load_state_dict(self.state_dict() | dict(weights))
+        self.eval()
         return self
 
     def folded(self) -> "Defense":

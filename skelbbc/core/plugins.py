@@ -4,7 +4,7 @@ import importlib
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +14,15 @@ from skelbbc.core.errors import DataError, SkelbbcError, UsageError, is_out_of_m
 from skelbbc.core.files import digest
 
 _NOT_THEIRS = {"skelbbc", "torch", "torch_geometric", "numpy", "einops", "onnxruntime", *sys.stdlib_module_names}
+
+
+def is_own(name: str) -> bool:
+    return ":" in name or name.endswith(".py")
+
+
+def guarded(name: str) -> AbstractContextManager[None]:
+    """`explained`, if `name` is a user's own."""
+    return explained(name) if is_own(name) else nullcontext()
 
 
 def resolved(name: str) -> str:

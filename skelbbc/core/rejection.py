@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
+TPR = 0.99  # the usual share of correct examples that a threshold accepts
+
 
 def own_score(model: nn.Module, inputs: Tensor) -> Tensor | None:
     """Minus the model's `rejection_score`, if it gives one."""
@@ -18,7 +20,7 @@ def acceptance(model: nn.Module, inputs: Tensor, logits: Tensor) -> Tensor:
     return logits.double().softmax(1).amax(1) if score is None else score.double()
 
 
-def threshold_at(scores: Tensor, tpr: float = 0.99) -> float:
+def threshold_at(scores: Tensor, tpr: float = TPR) -> float:
     """The highest threshold that accepts this share of `scores`, those of correctly classified held-out examples."""
     return float(scores.sort().values[math.floor(round((1 - tpr) * len(scores), 9))])
 

@@ -43,6 +43,11 @@ class Streams:
     def of(cls, ids: NDArray[np.str_], seed: int, device: torch.device | None = None) -> "Streams":
         return cls(torch.from_numpy(id_keys(ids)).to(device)).branch(seed)
 
+    @classmethod
+    def fresh(cls, like: Tensor) -> "Streams":
+        """One for each row of `like`, from torch's global generator."""
+        return cls(torch.randint(2**62, like.shape[:1]).to(like.device))
+
     def __getitem__(self, rows: Tensor) -> "Streams":
         return Streams(self.keys[rows])
 

@@ -1,7 +1,65 @@
-"""Defences: classifiers built around a frozen victim, and adversarial training to compare them with."""
+"""Defences: classifiers built around a frozen victim, and the methods that train a new model instead."""
 
 from skelbbc.core.models import Defense
-from skelbbc.defenses.adversarial_training import AdversarySettings, train_adversarially
+from skelbbc.defenses.aaa import AAA, AAASettings
 from skelbbc.defenses.bbc import BBC, BBCSettings
+from skelbbc.defenses.bbc.variants import CCATHeads, CCATHeadSettings, TRADESHeads, TRADESHeadSettings
+from skelbbc.defenses.flip import FlipDetection, FlipSettings
+from skelbbc.defenses.noise import InputNoise, NoiseSettings
+from skelbbc.defenses.retraining.adv_bnn import AdvBNN
+from skelbbc.defenses.retraining.adversarial import Adversarial
+from skelbbc.defenses.retraining.awp import AWP
+from skelbbc.defenses.retraining.ccat import CCAT
+from skelbbc.defenses.retraining.fat import FAT
+from skelbbc.defenses.retraining.ig_bnn import IGBNN
+from skelbbc.defenses.retraining.jem import JEM
+from skelbbc.defenses.retraining.las_at import LASAT
+from skelbbc.defenses.retraining.lbgat import LBGAT
+from skelbbc.defenses.retraining.mart import MART
+from skelbbc.defenses.retraining.method import Lesson, Retraining
+from skelbbc.defenses.retraining.pgd_at import PGDAT, SMARTAT
+from skelbbc.defenses.retraining.rat import RAT
+from skelbbc.defenses.retraining.trades import TRADES
+from skelbbc.defenses.smoothing import Smoothing, SmoothingSettings, TrainedSmoothing
 
-__all__ = ["BBC", "AdversarySettings", "BBCSettings", "Defense", "train_adversarially"]
+_KINDS: tuple[type[Defense | Retraining], ...] = (
+    *(BBC, TRADESHeads, CCATHeads, InputNoise, FlipDetection, Smoothing, AAA),
+    *(PGDAT, SMARTAT, TRADES, MART, FAT, AWP, RAT, LBGAT, LASAT, CCAT, AdvBNN, IGBNN, JEM, TrainedSmoothing),
+)
+DEFENSES = {each.kind: each for each in _KINDS}
+
+__all__ = [
+    "AAA",
+    "AWP",
+    "BBC",
+    "CCAT",
+    "DEFENSES",
+    "FAT",
+    "IGBNN",
+    "JEM",
+    "LASAT",
+    "LBGAT",
+    "MART",
+    "PGDAT",
+    "RAT",
+    "SMARTAT",
+    "TRADES",
+    "AAASettings",
+    "AdvBNN",
+    "Adversarial",
+    "BBCSettings",
+    "CCATHeadSettings",
+    "CCATHeads",
+    "Defense",
+    "FlipDetection",
+    "FlipSettings",
+    "InputNoise",
+    "Lesson",
+    "NoiseSettings",
+    "Retraining",
+    "Smoothing",
+    "SmoothingSettings",
+    "TRADESHeadSettings",
+    "TRADESHeads",
+    "TrainedSmoothing",
+]

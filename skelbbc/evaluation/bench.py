@@ -107,6 +107,8 @@ class Bench:
         outcome = self.take(title, results)
         if attack.threat == self.threat or (before != self.standing).any():
             self.note(name, title, attack.access.name.lower(), int((chosen & self.correct).sum()), before)
+            if attack.threat == self.threat and chosen[self.correct].all():
+                self.rows[-1]["alone"] = float(outcome.accuracy.mean())
         return outcome
 
     def note(self, name: str, title: str, access: str, attacked: int, before: Tensor) -> None:

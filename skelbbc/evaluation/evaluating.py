@@ -86,10 +86,8 @@ def evaluate(
     extras = [(each if isinstance(each, Extra) else Extra(each)).within(threat) for each in attacks]
     domain.check(next(examples.batches(batch_size)).inputs)
     subject = Subject(model, examples, seed, batch_size)
-    known = torch.empty(0)
-    if held_out := val is not None and as_examples(val):
-        answers = subject.answers(held_out, "held out")
-        known = answers.score[answers.prediction == held_out.labels]
+    held_out = val is not None and as_examples(val)
+    known = subject.correct_scores(held_out) if held_out else torch.empty(0)
     threshold = threshold_at(known, tpr) if len(known) else None
 
     with ExitStack() as stack:

@@ -84,7 +84,8 @@ def published_protocol(campaign: Campaign) -> list[dict[str, Any]]:
     if not campaign.suite.published or not SMART.suits(domain):
         return []
     attacks: list[Attack] = [SMART.recipe("authors", domain), AuthorsCIASA(domain)] * (campaign.gradients is not None)
-    for attack in attacks + [BASAR(domain)] * bool(bench.references):
+    attacks += [BASAR(domain)] * bool(bench.references)
+    for attack in (attack for attack in attacks if attack.name in campaign.suite.protocol):
         title, every = attack.name.upper(), torch.ones_like(bench.correct)
         outcome = bench.run(f"published-{attack.name}", f"{title} as published", attack, every, listed=True)
         assert outcome.folder is not None

@@ -67,6 +67,7 @@ class Subject:
     def __init__(self, model: nn.Module, examples: Examples, seed: int, batch_size: int) -> None:
         self.seed, self.batch_size, self.device = seed, batch_size, device_of(model)
         self.model, self.victim = freeze(model, fold=False), None
+        self.keeps_labels = isinstance(model, Defense) and model.keeps_labels
         while isinstance(model, Defense):
             self.victim = model = model.victim
         sample = examples.limit(batch_size)
@@ -104,3 +105,8 @@ class Subject:
                 batch = Batch(spoil(batch.inputs, streams[rows].branch("fault")), batch.labels, batch.extras)
             parts.append(self.answer(batch, streams[rows]))
         return Answers(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(Answers)))
+
+    def correct_scores(self, held_out: Examples) -> Tensor:
+        """The acceptance scores of the examples that it gets right, on which a threshold is set."""
+        answers = self.answers(held_out, "held out")
+        return answers.score[answers.prediction == held_out.labels]

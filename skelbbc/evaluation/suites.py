@@ -45,6 +45,7 @@ class Suite:
     rivals: int = 0  # classes to aim at; with none, only the first two gradient attacks run
     stress: bool = False  # unseen threats and distal examples, which are no part of the worst case
     published: bool = False
+    protocol: tuple[str, ...] = ("smart", "ciasa", "basar")  # the published attacks to run
 
 
 _STANDARD = Suite("standard", steps=100, short=50, queries=1000, eot=8, rivals=5, stress=True)
@@ -109,7 +110,7 @@ class Campaign:
             self.run("transfer", "APGD on the margin", self.apgd())
             blocked = self.gradients is None or self.gradients.blocked
             helps = bench.subject.victim is not None and notable(bench.broken_by("transfer") or 0, count)
-            self.guides = [self.victim] if blocked else usual + [self.victim] * helps
+            self.guides = [self.victim] if blocked else usual + [self.victim] * (helps or bench.subject.keeps_labels)
         if self.gradients is not None and notable(late(first, self.suite.steps), count):
             self.run("longer", "APGD with four times the steps", self.apgd(steps=4 * self.suite.steps))
         if self.suite.rivals and self.guides:

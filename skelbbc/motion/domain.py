@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from skelbbc.core.domain import Domain, Fault, Recipe
 from skelbbc.core.errors import DataError, UsageError, choose
@@ -106,6 +106,14 @@ class MotionDomain(Domain):
     @property
     def budget(self) -> float:
         return 0.01 if self.units == "m" else 0.006 * self.body_height
+
+    def blur(self, inputs: Tensor, width: int) -> Tensor:
+        """Its deviation is a fifth of `width`. It stops at a clip's ends and at absences."""
+        present, frames = presence(inputs), torch.arange(inputs.shape[2], device=inputs.device)
+        apart, stretch = (frames[:, None] - frames).abs(), (~present).cumsum(2)
+        together = (stretch[..., None] == stretch[..., None, :]) & present[..., None] & present[..., None, :]
+        taps = (-0.5 * (5 * apart / width) ** 2).exp() * (apart <= width // 2) * together
+        return (nn.functional.normalize(taps, 1, -1).to(inputs) @ inputs.flatten(3)).view_as(inputs)
 
     def coarse(self, shape: torch.Size, factor: int) -> tuple[int, ...]:
         return shape[0], math.ceil(shape[1] / factor), *shape[2:]

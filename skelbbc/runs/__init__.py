@@ -2,6 +2,7 @@
 
 from skelbbc.runs.adversaries import export_adversaries
 from skelbbc.runs.attacking import attack
+from skelbbc.runs.comparing import compare
 from skelbbc.runs.defending import defend
 from skelbbc.runs.demonstration import demo
 from skelbbc.runs.evaluating import evaluate
@@ -16,6 +17,7 @@ from skelbbc.runs.training import resume, train
 __all__ = [
     "Run",
     "attack",
+    "compare",
     "defend",
     "demo",
     "evaluate",

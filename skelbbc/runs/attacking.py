@@ -90,7 +90,7 @@ def attack(
             key = job | {"model": identity(run, folder), "clips": [store.fingerprint, digest(examples.ids.tolist())]}
             key |= {"surrogate": identity(*other)} if other else {}
             results, title = ResultFolder.keyed(folder.attacks_folder, chosen.name, key), chosen.name.upper()
-            with choosing.guarded(name):
+            with plugins.guarded(name):
                 how: Any = options | {"title": f"{title} on {folder.name}", "goal": goal, "surrogate": guide}
                 summary = summarize(complete(results, key, chosen, model, examples, **how))
             published = {key: summary["means"].get(size) for key, size in _PUBLISHED.items()}
@@ -126,7 +126,7 @@ def _within(chosen: Attack, eps: str | None, norm: str | None, reach: str | None
 
 def code_key(name: str) -> dict[str, str]:
     """Tells apart a user's attacks, and the versions of their file."""
-    if not choosing.is_own(name):
+    if not plugins.is_own(name):
         return {}
     return {"class": name.rpartition(":")[2], "code": plugins.source_hash(plugins.resolved(name))}
 

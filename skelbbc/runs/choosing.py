@@ -3,7 +3,6 @@
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from skelbbc.attacks import ATTACKS, CIASA, Attack, AuthorsCIASA, ConfidentError
 from skelbbc.core import parallel, plugins
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.examples import Examples
+from skelbbc.core.plugins import guarded, is_own
 from skelbbc.core.settings import setting_types
 from skelbbc.core.weights import read_weights, write_weights
 from skelbbc.datasets import Store
@@ -21,15 +21,6 @@ from skelbbc.motion import MotionDomain
 from skelbbc.motion.discriminator import PoseDiscriminator
 from skelbbc.runs.folder import VICTIM, ModelFolder, Run
 from skelbbc.training import train_discriminator
-
-
-def is_own(name: str) -> bool:
-    return ":" in name or name.endswith(".py")
-
-
-def guarded(name: str) -> AbstractContextManager[None]:
-    """A failure in a user's own attack becomes one line."""
-    return plugins.explained(name) if is_own(name) else nullcontext()
 
 
 def build_attack(name: str, domain: MotionDomain, recipe: str, settings: Mapping[str, object]) -> Attack:

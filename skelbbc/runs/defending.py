@@ -4,34 +4,43 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from skelbbc.core import parallel
-from skelbbc.core.errors import UsageError, choose
-from skelbbc.core.settings import values_of
+import torch
+
+from skelbbc.core import parallel, plugins
+from skelbbc.core.errors import UsageError
+from skelbbc.core.progress import log
 from skelbbc.datasets import Store
-from skelbbc.defenses import BBC, BBCSettings
+from skelbbc.defenses import Defense
+from skelbbc.runs import kinds
 from skelbbc.runs.folder import VICTIM, Run
 from skelbbc.runs.models import Fitted, add_model, clean_report, load_model, pick_device, require_gradients
-from skelbbc.runs.retraining import PGD_AT, retrain
+from skelbbc.runs.retraining import retrain
+from skelbbc.training.loop import seeded
 
-DEFENSES = {BBC.kind: BBCSettings}
 
-
-def plan_defense(kind: str, recipe: str, settings: Mapping[str, object], seed: int) -> dict[str, Any]:
-    resolved = choose("defence", kind, DEFENSES).recipe(recipe, **settings)
-    return {"kind": kind, "parent": VICTIM, "seed": seed, "settings": values_of(resolved)}
+def plan_defense(
+    kind: str, recipe: str, settings: Mapping[str, object], seed: int, parent: str = VICTIM
+) -> dict[str, Any]:
+    found: Any = kinds.find(kind)
+    with plugins.guarded(kind):
+        return {"kind": kind, "parent": parent, "seed": seed, "settings": kinds.defense_values(found, recipe, settings)}
 
 
 def fit_defense(run: Run, store: Store, name: str, plan: dict[str, Any], device: str) -> None:
-    folder, settings = run.model(name), BBCSettings(**plan["settings"])
-    victim = load_model(run, plan["parent"], device)
-    require_gradients(victim)
+    folder, victim, seed = run.model(name), load_model(run, plan["parent"], device), plan["seed"]
+    kind: Any = kinds.find(plan["kind"])
+    if kind.needs_gradients:
+        require_gradients(victim)
+    with plugins.guarded(plan["kind"]), seeded(torch.device("cpu"), seed, 0):
+        defended = kinds.build_defense(kind, victim, store.domain, plan["settings"]).to(pick_device(device))
 
     def fit() -> Fitted:
-        defended = BBC(victim, store.domain, settings)
-        defended.fit(store.split("train"), store.split("val"), seed=plan["seed"], checkpoint=folder.checkpoint)
-        return defended, defended.weights(), defended.summary
+        with plugins.guarded(plan["kind"]), seeded(pick_device(device), seed, 2):
+            defended.fit(store.split("train"), store.split("val"), seed=seed, checkpoint=folder.checkpoint)
+            return defended.eval(), defended.weights(), getattr(defended, "summary", {})
 
-    add_model(folder, plan, store, fit, settings.batch_size)
+    rejects = kind.rejects or kind.rejection_score is not Defense.rejection_score
+    add_model(folder, plan, store, fit, plan["settings"].get("batch_size", run.job["batch_size"]), rejects=rejects)
 
 
 def defend(
@@ -39,21 +48,44 @@ def defend(
     *,
     run: Run | str | Path | None = None,
     name: str | None = None,
+    model: str | None = None,
     recipe: str = "paper",
     settings: Mapping[str, object] | None = None,
     data: str | Path | None = None,
     seed: int = 0,
     device: str = "auto",
 ) -> dict[str, Any]:
-    """Fit a defence behind the run's victim, or train `pgd-at` beside it. The same call resumes an interrupted one."""
-    retrains = choose("defence", kind, dict.fromkeys(DEFENSES, False) | {PGD_AT: True})
-    plan, name = {} if retrains else plan_defense(kind, recipe, settings or {}, seed), name or kind
+    """Fit a defence around `model`, or the victim; or train a new one. The same call resumes an interrupted job.
+
+    `A+B` puts B around the run's model A, which is first made with its defaults if need be. `settings` are B's.
+    """
+    *earlier, last = kinds.stages(kind)
+    found, settings = kinds.find(last), settings or {}
+    kinds.check_names(last, found, recipe, settings)
+    if earlier and model:
+        raise UsageError(f"{kind} already says what {last} goes around, so it takes no --model.")
+    kinds.check_place(last, found, bool(earlier) or model not in (None, VICTIM))
+    name = name or kinds.default_name(kind if model in (None, VICTIM) else f"{model}+{kind}")
     if name.lower() == VICTIM:
         raise UsageError(f"A defence cannot be named '{name}'.")
     run = Run.open(run)
+    folder, last = run.model(name), run.trust(last)
     with parallel.joined(pick_device(device)):
-        if retrains:
-            retrain(run, run.shared_data(data), run.model(name), settings or {}, seed, device)
-        else:
+        if earlier:
+            model = _inner(run, "+".join(earlier), data=data, seed=seed, device=device)
+        if issubclass(found, Defense):
+            plan = plan_defense(last, recipe, settings, seed, model or VICTIM)
             fit_defense(run, run.shared_data(data), name, plan, device)
+        else:
+            retrain(run, run.shared_data(data), folder, last, found, settings, seed, device)
         return parallel.lead(lambda: clean_report(run, (VICTIM, name)))
+
+
+def _inner(run: Run, text: str, **job: Any) -> str:
+    for stage in kinds.stages(text):
+        run.trust(stage)
+    name = text if not plugins.is_own(text) and run.model(text).record_file.exists() else kinds.default_name(text)
+    if not parallel.lead(lambda: run.model(name).finished):
+        log.info("The run has no %s yet, so that comes first.", name)
+        defend(text, run=run, **job)
+    return name

@@ -12,11 +12,13 @@ from skelbbc import evaluation
 from skelbbc.attacks import ResultFolder
 from skelbbc.attacks.engine import BATCH_SIZE
 from skelbbc.classifiers.own.black_boxes import BlackBox
-from skelbbc.core import parallel
+from skelbbc.core import parallel, plugins
 from skelbbc.core.errors import UsageError, choose
+from skelbbc.core.examples import Examples
 from skelbbc.core.files import atomic
+from skelbbc.core.threats import Threat
 from skelbbc.datasets import Store
-from skelbbc.evaluation import SUITES, Evaluation, verdict
+from skelbbc.evaluation import SUITES, Evaluation, Suite, verdict
 from skelbbc.evaluation.bench import Storage
 from skelbbc.evaluation.suites import Extra
 from skelbbc.runs import choosing
@@ -62,32 +64,17 @@ def evaluate(
         domain, classes = store.domain, list(store.description.classes)
         threat, gates = domain.threat(norm, eps, reach), [verdict.parse_gate(text, classes) for text in fail_under]
         examples, extras = choosing.pick_examples(run, store, on, limit), [_extra(name, run, store) for name in attacks]
-        victim, job = load_model(run, VICTIM, device), {"seed": seed, "split": on} | fast_path_key()
-        guides = not any(isinstance(part, BlackBox) for part in victim.modules())
-        found = {}
-        for folder in folders:
-            found[folder.name] = evaluation.evaluate(
-                victim if folder.name == VICTIM else load_model(run, folder.name, device),
-                examples,
-                domain,
-                threat=threat,
-                suite=plan,
-                train=store.split("train"),
-                val=store.split("val"),
-                surrogate=victim if guides and folder.name != VICTIM else None,
-                attacks=extras,
-                classes=classes,
-                tpr=tpr,
-                seed=seed,
-                batch_size=batch_size,
-                storage=_storage(run, folder, store, job, force),
-            )
+        how: Any = {"on": on, "attacks": extras, "tpr": tpr, "force": force, "seed": seed, "batch_size": batch_size}
+        found = {
+            folder.name: evaluate_model(run, folder, store, examples, threat, plan, device=device, **how)
+            for folder in folders
+        }
         figures, text = {name: each.figures for name, each in found.items()}, domain.format_threat(threat)
         checked = verdict.check_gates(gates, figures)
         about: dict[str, Any] = {"suite": plan.name, "threat": threat.describe() | {"text": text}}
         about |= {"units": domain.units, "classes": classes}
         about |= {"verdict": verdict.sentences(found, text, VICTIM), "gates": checked}
-        document = report(run, figures, **job, **about, passed=all(gate["passed"] for gate in checked))
+        document = report(run, figures, **_job(seed, on), **about, passed=all(gate["passed"] for gate in checked))
 
         def write() -> dict[str, Any]:
             for folder in folders if store_threshold else ():
@@ -97,9 +84,46 @@ def evaluate(
         return parallel.lead(write)
 
 
+def evaluate_model(
+    run: Run,
+    folder: ModelFolder,
+    store: Store,
+    examples: Examples,
+    threat: Threat,
+    suite: Suite,
+    *,
+    on: str,
+    force: bool,
+    seed: int,
+    device: str,
+    **options: Any,
+) -> Evaluation:
+    victim, is_victim = load_model(run, VICTIM, device), folder.name == VICTIM
+    guides = not is_victim and not any(isinstance(part, BlackBox) for part in victim.modules())
+    model = victim if is_victim else load_model(run, folder.name, device)
+    return evaluation.evaluate(
+        model,
+        examples,
+        store.domain,
+        threat=threat,
+        suite=suite,
+        train=store.split("train"),
+        val=store.split("val"),
+        surrogate=victim if guides else None,
+        classes=list(store.description.classes),
+        seed=seed,
+        storage=_storage(run, folder, store, _job(seed, on), force),
+        **options,
+    )
+
+
+def _job(seed: int, on: str) -> dict[str, Any]:
+    return {"seed": seed, "split": on} | fast_path_key()
+
+
 def _extra(name: str, run: Run, store: Store) -> Extra:
     attack = choosing.with_discriminator(choosing.build_attack(name, store.domain, "default", {}), run, store)
-    return Extra(attack, code_key(name), partial(choosing.guarded, name))
+    return Extra(attack, code_key(name), partial(plugins.guarded, name))
 
 
 def _storage(run: Run, folder: ModelFolder, store: Store, job: dict[str, Any], force: bool) -> Storage:

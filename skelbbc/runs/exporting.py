@@ -19,10 +19,10 @@ from skelbbc.core.errors import SkelbbcError, UsageError, choose, needs, reason
 from skelbbc.core.examples import Batch
 from skelbbc.core.extras import beside
 from skelbbc.core.files import atomic
-from skelbbc.core.models import freeze
+from skelbbc.core.models import freeze, is_randomized
 from skelbbc.core.progress import log
 from skelbbc.core.rejection import Rejecting, acceptance
-from skelbbc.runs.folder import Run
+from skelbbc.runs.folder import VICTIM, Run
 from skelbbc.runs.models import load_model
 
 CHECKED = 16  # clips
@@ -70,6 +70,10 @@ def export(
     if path.suffix.lower() != f".{format}":
         raise UsageError(f"{path}: --out must be a folder, or end in .{format}.")
     original, examples = freeze(load_model(run, folder.name), fold=False), run.data(data).split("test").limit(CHECKED)
+    if folder.name != VICTIM and is_randomized(original):
+        raise UsageError(
+            f"{folder.path}: this model is randomised, and an export has no source of noise. Name another."
+        )
     batch = examples.batch([row % len(examples) for row in range(max(3, len(examples)))])
     with torch.no_grad(), beside(batch.extras):
         expected = original(batch.inputs)

@@ -10,7 +10,7 @@ from typing import Any
 from skelbbc.attacks import ResultFolder
 from skelbbc.classifiers import Problem
 from skelbbc.classifiers.own import factory
-from skelbbc.core import parallel
+from skelbbc.core import parallel, plugins
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.files import Format, is_locked
 from skelbbc.core.progress import log
@@ -74,6 +74,7 @@ class Run:
 
     def __init__(self, path: str | Path, *, classifier: str | None = None, allow_code: bool = False) -> None:
         self.path, self._named, self._allowed = Path(path), classifier, allow_code
+        self._trusted: set[str] = set()
         if not (self.path / "run.json").is_file():
             cause = "this is not a run: it has no run.json" if self.path.exists() else "there is no such run"
             raise DataError(f"{self.path}: {cause}. `skelbbc runs` lists the runs.")
@@ -98,6 +99,21 @@ class Run:
                 "--allow-code, or name it with --classifier."
             )
         return name
+
+    def trust(self, kind: str) -> str:
+        """A defence that the user has named, as its record names it."""
+        self._trusted.add(kind := plugins.resolved(kind) if plugins.is_own(kind) else kind)
+        return kind
+
+    def kind_of(self, folder: ModelFolder) -> str:
+        """A model's kind, if that is built in or may be imported."""
+        kind: str = folder.read()["kind"]
+        if plugins.is_own(kind) and not self._allowed and kind not in self._trusted:
+            raise UsageError(
+                f"{folder.path}: this defence is the code {kind!r}, and importing that runs it. If you trust it, give "
+                "--allow-code."
+            )
+        return kind
 
     @property
     def problem(self) -> Problem:
@@ -156,7 +172,8 @@ class Run:
         models = [choose("model", name, known) for name in dict.fromkeys(names or known)]
         for model in models:
             if not model.finished:
-                message = f"{model.path}: this model is not fitted yet. Repeat the command that started it."
+                cause = model.read().get("diverged") or "Repeat the command that started it."
+                message = f"{model.path}: this model is not fitted yet. {cause}"
                 if names:
                     raise DataError(message)
                 log.warning(message)
@@ -164,11 +181,13 @@ class Run:
 
     @property
     def status(self) -> str:
-        """`running`, `unfinished` or `done`, as far as training and fitting go."""
+        """`running`, `unfinished`, `diverged` or `done`, as far as training and fitting go."""
         planned = [VICTIM, *([self.job["defense"]["kind"]] if self.job["defense"] else [])]
         waiting = [model for model in (*map(self.model, planned), *self.all_models()) if not model.finished]
         if any(is_locked(model.path) for model in waiting):
             return "running"
+        if any(model.record_file.exists() and model.read().get("diverged") for model in waiting):
+            return "diverged"
         return "unfinished" if waiting else "done"
 
     def data(self, source: str | Path | None = None) -> Store:

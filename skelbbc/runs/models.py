@@ -4,6 +4,7 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,20 @@ from torch import nn
 
 from skelbbc.classifiers.own import factory
 from skelbbc.classifiers.own.black_boxes import NO_GRADIENT, BlackBox
-from skelbbc.core import parallel
+from skelbbc.core import parallel, plugins
 from skelbbc.core.errors import DataError, UsageError, reason
 from skelbbc.core.examples import Examples
 from skelbbc.core.files import locked
-from skelbbc.core.models import accuracies
+from skelbbc.core.models import accuracies, device_of
 from skelbbc.core.progress import log
-from skelbbc.core.weights import Weights, fingerprint, read_weights, write_weights
+from skelbbc.core.rejection import TPR, threshold_at
+from skelbbc.core.weights import Weights, differences, fingerprint, first_of, read_weights, write_weights
 from skelbbc.datasets import Store
-from skelbbc.defenses import BBC, BBCSettings
-from skelbbc.runs import victims
+from skelbbc.defenses import DEFENSES, Retraining
+from skelbbc.evaluation.subject import Subject
+from skelbbc.runs import kinds, victims
 from skelbbc.runs.folder import VICTIM, ModelFolder, Run
-from skelbbc.training.loop import Diverged
+from skelbbc.training.loop import Diverged, seeded
 
 Fitted = tuple[nn.Module, Weights, dict[str, Any]]  # a model, the weights to keep, and notes on its training
 
@@ -49,42 +52,69 @@ def add_model(
     fit: Callable[[], Fitted],
     batch_size: int,
     notes: dict[str, Any] | None = None,
+    *,
+    rejects: bool = False,
 ) -> None:
     """Fit, measure and store the model that `plan` describes, unless that has been done. Safe to kill and repeat.
 
-    Of several processes, all fit and the first writes. `notes` go into the weights' file.
+    Of several processes, all fit and the first writes. `notes` go into the weights' file. A model that `rejects` gets
+    its threshold at once.
     """
-    record = {**plan, "threshold": None, "finished": None}
+    record: dict[str, Any] = {**plan, "threshold": None, "finished": None, "seconds": 0.0}
 
     def begin() -> bool:
         held.enter_context(locked(folder.path))
         if folder.record_file.exists():
-            if any(folder.read().get(key) != value for key, value in plan.items()):
+            before = folder.read()
+            differs = any(before.get(key) != value for key, value in plan.items())
+            if differs and not before.get("diverged"):
                 raise UsageError(
                     f"{folder.path}: the run has a model of this name with other settings. Give this one a --name."
                 )
             if folder.finished:
                 log.info("%s is already fitted with these settings.", folder.path)
                 return False
+            if folder.checkpoint.exists() and differs:
+                folder.checkpoint.replace(folder.path / "diverged.pt")
+            elif folder.checkpoint.exists() and "started" in before:  # the work that it holds counts too
+                record["seconds"] = before["seconds"] + max(0, folder.checkpoint.stat().st_mtime - before["started"])
+        record["started"] = time.time()
         folder.write(record)
         return True
 
     def finish() -> None:
-        metrics = {name: _metrics(model, store.split(name), batch_size) for name in ("val", "test")}
+        record["seconds"] += time.time() - record["started"]
+        with seeded(device_of(model), plan["seed"]), plugins.guarded(plan["kind"] if plan["parent"] else ""):
+            metrics = {name: _metrics(model, store.split(name), batch_size) for name in ("val", "test")}
+            threshold = _threshold(model, store.split("val"), plan["seed"], batch_size) if rejects else {}
         write_weights(folder.weights, weights, notes)
         done = {"weights": fingerprint(weights), "training": training, "metrics": metrics, "finished": time.time()}
-        folder.write(record | done)
+        folder.write(record | done | threshold)
         folder.checkpoint.unlink(missing_ok=True)
+
+    def give_up(cause: str) -> None:
+        if folder.checkpoint.exists() or (folder.path / "diverged.pt").exists():
+            folder.write(record | {"diverged": cause})
+        else:
+            shutil.rmtree(folder.path, ignore_errors=True)
 
     with ExitStack() as held:
         if not parallel.lead(begin):
             return
         try:
             model, weights, training = fit()
-        except Diverged:
-            parallel.lead(lambda: shutil.rmtree(folder.path, ignore_errors=True))
+        except Diverged as error:
+            parallel.lead(partial(give_up, str(error)))
             raise
         parallel.lead(finish)
+
+
+def _threshold(model: nn.Module, val: Examples, seed: int, batch_size: int) -> dict[str, float]:
+    scores = Subject(model, val, seed, batch_size).correct_scores(val) if val else torch.empty(0)
+    if not len(scores):
+        log.warning("There is no correctly classified validation clip to set a threshold on, so nothing is rejected.")
+        return {}
+    return {"threshold": threshold_at(scores, TPR), "threshold_tpr": TPR}
 
 
 def _metrics(model: nn.Module, examples: Examples, batch_size: int) -> dict[str, Any]:
@@ -101,21 +131,43 @@ def load_model(run: Run | str | Path | None = None, name: str = VICTIM, device: 
         weights = read_weights(folder.weights, as_saved=True)
     if fingerprint(weights) != record["weights"]:
         raise DataError(f"{folder.weights}: these are not the weights that were stored here; the file has changed.")
-    model: nn.Module
-    if record["parent"] is None:
-        model, _ = victims.build(run.classifier, record["settings"], problem, [folder.weights] * bool(weights))
-        victims.check_signature(
-            run.classifier, model.to(pick_device(device)), problem, record["training"].get("signature")
-        )
-    elif record["kind"] == BBC.kind:
+    if folder.name == VICTIM:
+        return _network(run, folder, None, weights, device)
+    if (name := run.kind_of(folder)) not in DEFENSES and not plugins.is_own(name):
+        raise DataError(f"{folder.record_file}: this skelbbc knows no defence '{name}'. Upgrade skelbbc.")
+    kind: Any = kinds.find(name)
+    victim = record["parent"] and load_model(run, record["parent"], device)
+    with plugins.guarded(name):
         try:
-            settings = BBCSettings(**record["settings"])
+            if not record["parent"]:
+                method = kinds.build_method(kind, problem.domain, record["settings"])
+            else:
+                defended = kinds.build_defense(kind, victim, problem.domain, record["settings"])
         except TypeError as error:
             raise DataError(f"{folder.record_file}: cannot use these settings ({reason(error)}).") from None
-        model = BBC(load_model(run, record["parent"], device), problem.domain, settings).load_weights(weights)
+        if record["parent"]:
+            return defended.load_weights(weights).to(pick_device(device)).eval()
+        return method.deployed(_network(run, folder, method, weights, device)).to(pick_device(device)).eval()
+
+
+def _network(run: Run, folder: ModelFolder, method: Retraining | None, weights: Weights, device: str) -> nn.Module:
+    """Of the victim's architecture, or a method's `network` of several such."""
+    record, problem = folder.read(), run.problem
+    if method is None or record["training"].get("plain", True):
+        model, _ = victims.build(run.classifier, record["settings"], problem, [folder.weights] * bool(weights))
     else:
-        raise DataError(f"{folder.record_file}: this skelbbc knows no defence '{record['kind']}'. Upgrade skelbbc.")
-    return model.to(pick_device(device))
+
+        def another() -> nn.Module:
+            return victims.trainable(run.classifier, record["settings"], problem, [])[0]
+
+        with torch.random.fork_rng(devices=[]):
+            model = method.network(another(), another).eval()
+        if faults := differences(weights, model.state_dict()):
+            raise DataError(f"{folder.weights}: these weights no longer fit their model: {first_of(faults)}.")
+        model.load_state_dict(weights)
+    model = model.to(pick_device(device))
+    victims.check_signature(run.classifier, model, problem, record["training"].get("signature"))
+    return model
 
 
 def require_gradients(model: nn.Module) -> None:
@@ -127,6 +179,8 @@ def identity(run: Run, folder: ModelFolder) -> list[dict[str, Any]]:
     """All that decides a loaded model's outputs: its weights, settings and a user's code, and its ancestors'."""
     record = folder.read()
     found = {key: record[key] for key in ("kind", "settings", "weights")}
+    if folder.name != VICTIM and plugins.is_own(record["kind"]):
+        found["defense"] = plugins.source_hash(record["kind"])
     if record["parent"]:
         return [*identity(run, run.model(record["parent"])), found]
     return [found | ({"code": factory.source_hash(run.classifier)} if factory.is_own(run.classifier) else {})]
@@ -140,4 +194,8 @@ def report(run: Run, models: dict[str, dict[str, Any]], **more: Any) -> dict[str
 
 def clean_report(run: Run, names: tuple[str, ...] = ()) -> dict[str, Any]:
     metrics = {model.name: model.read()["metrics"] for model in run.models(names)}
-    return report(run, {name: found["test"] | {"val": found["val"]} for name, found in metrics.items()}, split="test")
+    models = {
+        name: found["test"] | {"val": found["val"], "threshold": run.model(name).read().get("threshold")}
+        for name, found in metrics.items()
+    }
+    return report(run, models, split="test")

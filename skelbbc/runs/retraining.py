@@ -1,44 +1,58 @@
 """Defences that train a new model of the victim's architecture. The victim stays as it is."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from skelbbc.classifiers.own import factory
-from skelbbc.core.errors import choose
-from skelbbc.core.settings import changed, setting_types, values_of
+from skelbbc.core import plugins
 from skelbbc.datasets import Store
-from skelbbc.defenses import AdversarySettings, train_adversarially
-from skelbbc.runs import victims
-from skelbbc.runs.folder import ModelFolder, Run
+from skelbbc.defenses import Retraining
+from skelbbc.runs import kinds, victims
+from skelbbc.runs.folder import VICTIM, ModelFolder, Run
 from skelbbc.runs.models import Fitted, add_model, load_model, pick_device, require_gradients
 from skelbbc.training import TrainingSettings
 from skelbbc.training.loop import seeded
 
-PGD_AT = "pgd-at"
+_SMALLER = {"full": "small", "small": "tiny"}
 
 
-def retrain(run: Run, store: Store, folder: ModelFolder, settings: Mapping[str, Any], seed: int, device: str) -> None:
-    """`settings` change the victim's training settings, and give the attack's, `eps`, `norm` and `reach`."""
+def retrain(
+    run: Run,
+    store: Store,
+    folder: ModelFolder,
+    name: str,
+    kind: type[Retraining],
+    settings: Mapping[str, Any],
+    seed: int,
+    device: str,
+) -> None:
+    """`settings` change the victim's training settings and the method's own, and give `eps`, `norm` and `reach`."""
     require_gradients(load_model(run, device=device))
-    changes, problem, chosen = dict(settings), run.problem, pick_device(device)
-    threat = store.domain.threat(changes.pop("norm", "linf"), changes.pop("eps", None), changes.pop("reach", None))
-    of_attack = setting_types(AdversarySettings)
-    for name in changes:
-        choose("setting", name, setting_types(TrainingSettings) | of_attack)
-    adversary = changed(AdversarySettings(), {name: changes.pop(name) for name in of_attack if name in changes})
+    problem, chosen, architecture = run.problem, pick_device(device), run.job["victim"]
     usual = run.job["training"] or victims.training(run.classifier, run.job["size"], None, {}, store, chosen)
-    training = changed(TrainingSettings(**usual), changes)
+    with plugins.guarded(name):
+        values = kinds.retraining_values(kind, store.domain, usual, settings)
+    method, training = kinds.build_method(kind, store.domain, values), TrainingSettings(**values["training"])
+
+    def another(size: str | None = run.job["size"]) -> nn.Module:
+        return victims.trainable(run.classifier, {**architecture, "size": size}, problem, [])[0]
 
     def fit() -> Fitted:
-        with seeded(torch.device("cpu"), seed, 0):
-            model, kept = victims.trainable(run.classifier, run.job["victim"], problem, [], store)
-        how: Any = {"threat": threat, "adversary": adversary, "seed": seed, "checkpoint": folder.checkpoint}
-        outcome = train_adversarially(model.to(chosen), store.domain, store.split("train"), training, **how)
-        signature = victims.signature(model, problem) if factory.is_own(run.classifier) else None
-        return model, kept.state_dict(), {"steps": outcome.steps, "signature": signature}
+        with plugins.guarded(name):
+            with seeded(torch.device("cpu"), seed, 0):
+                start = [run.model(VICTIM).weights] * kind.continues
+                model, kept = victims.trainable(run.classifier, architecture, problem, start)
+                network = method.network(model, another).to(chosen)
+            smaller = partial(another, _SMALLER.get(run.job["size"], run.job["size"]))
+            how = {"seed": seed, "checkpoint": folder.checkpoint}
+            outcome = method.train(network, smaller, store.split("train"), training, **how)
+            signature = victims.signature(network, problem) if factory.is_own(run.classifier) else None
+            notes = {"steps": outcome.steps, "signature": signature, "plain": network is model}
+            return method.deployed(network).eval(), (kept if network is model else network).state_dict(), notes
 
-    recipe = {"training": values_of(training), "adversary": values_of(adversary), "threat": threat.describe()}
-    plan = {"kind": PGD_AT, "parent": None, "seed": seed, "settings": run.job["victim"] | recipe}
-    add_model(folder, plan, store, fit, training.batch_size)
+    plan = {"kind": name, "parent": None, "seed": seed, "settings": architecture | values}
+    add_model(folder, plan, store, fit, training.batch_size, rejects=kind.rejects)

@@ -21,8 +21,9 @@ from skelbbc.core.settings import changed, setting_types, values_of
 from skelbbc.core.weights import fingerprint
 from skelbbc.datasets import DataOptions, Store, data_home, open_data
 from skelbbc.datasets.applying import preparation_of
+from skelbbc.defenses import BBCSettings
 from skelbbc.runs import victims
-from skelbbc.runs.defending import DEFENSES, fit_defense, plan_defense
+from skelbbc.runs.defending import fit_defense, plan_defense
 from skelbbc.runs.folder import VICTIM, Run, list_runs
 from skelbbc.runs.models import Fitted, add_model, clean_report, pick_device
 from skelbbc.training import TrainingSettings, train_classifier
@@ -139,7 +140,7 @@ def _divide(
     settings: Mapping[str, object], defense: str, recipe: str, seed: int
 ) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The changes to the victim's training, and the defence's plan."""
-    kind = choose("defence", defense, {**DEFENSES, "none": None})
+    kind = choose("defence", defense, {"bbc": BBCSettings, "none": None})
     for_victim, for_defense = setting_types(TrainingSettings), setting_types(kind) if kind else {}
     for name in settings:
         choose("setting", name, for_victim | for_defense)
@@ -206,7 +207,7 @@ def _add_victim(run: Run, store: Store, device: str) -> None:
     def fit() -> Fitted:
         with seeded(_CPU, job["seed"], 0):
             files = list(map(Path, job["weights"]["files"])) if job["weights"] else []
-            model, kept = victims.trainable(name, job["victim"], problem, files, store)
+            model, kept = victims.trainable(name, job["victim"], problem, files)
         if files and fingerprint(kept.state_dict()) != job["weights"]["fingerprint"]:
             raise DataError(f"{files[0]}: these weights have changed since {run.path} was started. Start a new run.")
         if job["code"] and plugins.source_hash(name) != job["code"]:

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from skelbbc.core.settings import values_of
 from skelbbc.core.weights import read_notes
 from skelbbc.datasets import Store
 from skelbbc.datasets.pipelines import PIPELINES
+from skelbbc.defenses.retraining.adv_bnn import Variational
 from skelbbc.motion import NTU, augment
 from skelbbc.training import TrainingSettings
 
@@ -110,12 +112,12 @@ def build(name: str, settings: Mapping[str, Any], problem: Problem, weights: Seq
     return _adapted(model, name, settings, problem)
 
 
-def trainable(name: str, settings: Mapping[str, Any], problem: Problem, weights: Sequence[Path], store: Store) -> Built:
+def trainable(name: str, settings: Mapping[str, Any], problem: Problem, weights: Sequence[Path]) -> Built:
     """`build`, and then a call that makes the weights of lazy layers."""
     model, kept = build(name, settings, problem, weights)
     if any(map(is_lazy, kept.parameters())):
-        with torch.no_grad(), beside((first := store.batch([0])).extras):
-            model(first.inputs)
+        with torch.no_grad(), _probe(problem, torch.device("cpu")) as clips:
+            model(clips)
     return model, kept
 
 
@@ -164,14 +166,24 @@ def _adapted(model: nn.Module, name: str, settings: Mapping[str, Any], problem: 
     return classifiers.with_official_inputs(model, name, len(problem.classes)) if official else model, model
 
 
+@contextmanager
+def _probe(problem: Problem, device: torch.device) -> Iterator[torch.Tensor]:
+    """Two clips of seeded noise, with their extras beside them."""
+    noise, axes = torch.from_numpy(np.random.default_rng(0).random((2, *problem.shape), np.float32)), problem.shape[3]
+    with beside(
+        {"origins": torch.zeros(2, axes), "rotations": torch.eye(axes).expand(2, -1, -1), "scores": noise[..., 0]}
+    ):
+        yield noise.to(device) * problem.domain.body_height
+
+
 @torch.no_grad()
 def signature(model: nn.Module, problem: Problem) -> list[float] | None:
     """The logits of two clips of seeded noise, or None if they vary. It shows when a user's code has changed."""
-    noise = torch.from_numpy(np.random.default_rng(0).random((2, *problem.shape), np.float32)).to(device_of(model))
-    axes, frozen = problem.shape[3], freeze(model, fold=False)
-    extras = {"origins": torch.zeros(2, axes), "rotations": torch.eye(axes).expand(2, -1, -1), "scores": noise[..., 0]}
-    with beside(extras), full_precision(noise.device):
-        first, second = (frozen(noise * problem.domain.body_height).flatten() for _ in range(2))
+    if isinstance(model, Variational):
+        model = model.means
+    frozen = freeze(model, fold=False)
+    with _probe(problem, device_of(model)) as clips, full_precision(clips.device):
+        first, second = (frozen(clips).flatten() for _ in range(2))
     return first.tolist() if first.isfinite().all() and torch.allclose(first, second, atol=1e-5) else None
 
 

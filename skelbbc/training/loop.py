@@ -26,16 +26,34 @@ from skelbbc.core.weights import differences, first_of
 Update = Tensor | Iterator[Tensor]
 """A loss that every process computes alike; or this process's parts of one, whose gradients are accumulated."""
 
+_SNAPSHOT_EVERY = 50  # steps at most, between the states that a diverged job can go back to
+
 
 class Objective(ABC):
     """Turns batches into losses. What it remembers between batches goes in `state`, which checkpoints keep."""
 
+    recovers = False  # whether `recover` can succeed
+
     def __init__(self) -> None:
         self.state: dict[str, Tensor] = {}
+        self.step, self.steps = 0, 1  # the loop keeps these up to date
 
     @abstractmethod
     def losses(self, model: nn.Module, batch: Batch) -> Iterator[Update]:
         """Yield a loss for each update that this batch should drive. The weights move between yields."""
+
+    def adjust(self, model: nn.Module) -> None:  # noqa: B027
+        """Change the finished gradients, just before an update."""
+
+    def diverged(self, loss: float) -> bool:
+        return not math.isfinite(loss)
+
+    def recover(self) -> dict[str, Tensor] | None:
+        """After divergence: changes to the last good `state`, with which to go on from there. None gives up."""
+        return None
+
+    def rate(self, planned: float) -> float:
+        return planned
 
 
 @dataclass(frozen=True)
@@ -96,6 +114,8 @@ def fit(
     All that is random in a step derives from `seed` and the step's number, so a job resumed from `checkpoint` ends as
     one that never stopped. The caller deletes the checkpoint once it has stored the result.
 
+    If training diverges, `checkpoint` gets the last state whose next loss was sound, unless that was the first.
+
     `scale_losses` is for float16. Within `parallel.joined`, every process makes the same call and gets the same
     batches.
     """
@@ -105,19 +125,38 @@ def fit(
     scaler = torch.GradScaler(device.type, enabled=scale_losses)
     done = 0
     best: dict[str, Any] = {"score": -math.inf, "step": schedule.steps}
-    if saved := saver.load():
-        done, best = saved["step"], saved["best"]
-        if faults := differences(saved["model"], model.state_dict()):
-            raise DataError(f"{checkpoint}: this is another model's: {first_of(faults)}. Delete it to start again.")
-        model.load_state_dict(saved["model"])
-        optimizer.load_state_dict(saved["optimizer"])
-        scaler.load_state_dict(saved["scaler"])
-        objective.state = {name: value.to(device) for name, value in saved["objective"].items()}
-        log.info("%s: resuming after step %d of %d", title, done, schedule.steps)
+    good: dict[str, Any] | None = None
 
     def state() -> dict[str, Any]:
         parts = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "objective": objective.state}
         return {"step": done, "best": best, "scaler": scaler.state_dict(), **parts}
+
+    def restore(saved: dict[str, Any]) -> None:
+        nonlocal done, best
+        done, best = saved["step"], saved["best"]
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        scaler.load_state_dict(saved["scaler"])
+        objective.state = {name: value.to(device) for name, value in saved["objective"].items()}
+
+    def go_back(cause: str) -> None:
+        if good is None or (changes := objective.recover()) is None:
+            if good is None or not good["step"] or checkpoint is None:
+                raise Diverged(f"{cause}. Lower the learning rate.")
+            saver.save(good)
+            raise Diverged(
+                f"{cause}. Lower the learning rate. {checkpoint} keeps step {good['step']}, the last good one."
+            )
+        log.warning("%s. Going back to step %d, to go on with more caution.", cause, good["step"])
+        good["objective"] |= changes
+        restore(copy.deepcopy(good))
+
+    if saved := saver.load():
+        if faults := differences(saved["model"], model.state_dict()):
+            raise DataError(f"{checkpoint}: this is another model's: {first_of(faults)}. Delete it to start again.")
+        restore(saved)
+        good = saved.get("good")
+        log.info("%s: resuming after step %d of %d", title, done, schedule.steps)
 
     def read(step: int) -> Batch:
         return examples.batch(batch_rows(len(examples), schedule.batch_size, seed, step))
@@ -127,30 +166,38 @@ def fit(
     batch = read(done)
     with saver.catching_signals(), track(title, schedule.steps, done) as report, torch.enable_grad():
         while done < schedule.steps:
+            objective.step, objective.steps = done, schedule.steps
             if schedule.rate is not None:
                 for group in optimizer.param_groups:
-                    group["lr"] = schedule.rate(done / schedule.steps)
+                    group["lr"] = objective.rate(schedule.rate(done / schedule.steps))
+            noted = good is None or done % min(schedule.validate_every, _SNAPSHOT_EVERY) == 0
+            before = copy.deepcopy(state()) if noted else good
             with seeded(device, seed, 1, done):
                 for update in objective.losses(model, batch.to(device)):
-                    loss = _apply(update, model, optimizer, scaler)
+                    loss = _apply(update, model, objective, optimizer, scaler)
             done += 1
             batch = read(done)  # before anything waits for a GPU, which is still at work on this step
-            if not math.isfinite(last := parallel.total(loss).item()):
-                raise Diverged(f"{title} diverged at step {done}: the loss is {last}. Lower the learning rate.")
+            if objective.diverged(last := parallel.total(loss).item()):
+                go_back(f"{title} diverged at step {done}: the loss is {last:.3g}")
+                batch = read(done)
+                continue
+            good = before
             due = done % schedule.validate_every == 0 or done == schedule.steps
             if due:
                 parallel.follow(model.buffers())  # each process has BatchNorm statistics of its own
             if score is not None and due and (now := score()) >= best["score"]:
                 best = {"score": now, "step": done, "model": copy.deepcopy(model.state_dict())}
             report(done, f"loss {last:.3f}")
-            saver.offer(state)
+            saver.offer(lambda: state() | {"good": good if objective.recovers else None})  # noqa: B023
     if "model" in best:
         model.load_state_dict(best["model"])
     model.eval().zero_grad()
     return Outcome(schedule.steps, best["step"], best["score"] if "model" in best else None)
 
 
-def _apply(update: Update, model: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.GradScaler) -> Tensor:
+def _apply(
+    update: Update, model: nn.Module, objective: Objective, optimizer: torch.optim.Optimizer, scaler: torch.GradScaler
+) -> Tensor:
     """Take one step, and give this process's share of the loss."""
     parts, share = ([update], 1 / parallel.size()) if isinstance(update, Tensor) else (update, 1)
     optimizer.zero_grad()
@@ -160,10 +207,12 @@ def _apply(update: Update, model: nn.Module, optimizer: torch.optim.Optimizer, s
         loss += part.detach()
     parallel.add_gradients(model.parameters(), share)
     scaler.scale(loss)  # a process that had no part must still start its scaler
+    scaler.unscale_(optimizer)
+    objective.adjust(model)
     scaler.step(optimizer)
     scaler.update()
     return share * loss
 
 
 class Diverged(SkelbbcError):
-    """Training reached a loss that is not finite. Resuming would reach it again."""
+    """Training reached a loss that is not sound. Resuming would reach it again."""

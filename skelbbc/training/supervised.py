@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,30 +29,39 @@ class CrossEntropy(Objective):
     def losses(self, model: nn.Module, batch: Batch) -> Iterator[Update]:
         if self.settings.augment:  # every process augments the whole batch, so that their number does not matter
             batch = self.domain.augment_batch(batch, self.settings.augmentation)
+        self.begin(model, batch)
         yield self._parts(model, batch)
 
-    def inputs(self, model: nn.Module, batch: Batch) -> Tensor:
-        """What the model learns from in one pass."""
-        return batch.inputs
+    def begin(self, model: nn.Module, batch: Batch) -> None:
+        """Every process sees the whole batch here, before it is divided into passes."""
+
+    def example_losses(self, model: nn.Module, batch: Batch) -> Tensor:
+        """For one pass."""
+        return self.usual_loss(model, batch.inputs, batch.labels)
+
+    def usual_loss(self, model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+        with self.mixed(inputs.device):
+            outputs = getattr(model, "separate_logits", lambda inputs: [model(inputs)])(inputs)
+        return torch.stack([self.cross_entropy(logits, labels) for logits in outputs]).sum(0)
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        smoothing = self.settings.label_smoothing
+        return nn.functional.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=smoothing)
+
+    def mixed(self, device: torch.device) -> AbstractContextManager[Any]:
+        return torch.autocast(device.type, self.precision) if self.precision.itemsize < 4 else nullcontext()
 
     def _parts(self, model: nn.Module, batch: Batch) -> Iterator[Tensor]:
         device, processes, count = batch.inputs.device, parallel.size(), len(batch.labels)
         passes = min(count, processes * math.ceil(count / (self.settings.batch_size * processes)))
         shares = self.weights[batch.labels] / self.weights[batch.labels].sum()
-        separately = getattr(model, "separate_logits", lambda inputs: [model(inputs)])
         own_draws = seeded(device, int(torch.randint(2**31, ())), parallel.rank()) if processes > 1 else nullcontext()
         with own_draws:
             for number in range(parallel.rank(), passes, processes):
                 rows = slice(count * number // passes, count * (number + 1) // passes)
-                mixed = torch.autocast(device.type, self.precision) if self.precision.itemsize < 4 else nullcontext()
-                inputs = self.inputs(model, batch[rows])
-                with beside(batch.extras, rows), mixed:
-                    outputs = separately(inputs)
-                yield torch.stack([self._loss(logits, batch.labels[rows]) for logits in outputs]).sum(0) @ shares[rows]
-
-    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        smoothing = self.settings.label_smoothing
-        return nn.functional.cross_entropy(logits.float(), labels, reduction="none", label_smoothing=smoothing)
+                with beside(batch.extras, rows):
+                    losses = self.example_losses(model, batch[rows])
+                yield losses @ shares[rows]
 
 
 def train_classifier(

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from skelbbc.core.models import logits_and_features
-from skelbbc.defenses.bbc.settings import BBCSettings
+from skelbbc.defenses.bbc.settings import HeadSettings
 
 
-def victim_outputs(victim: nn.Module, inputs: Tensor, settings: BBCSettings) -> tuple[Tensor, Tensor]:
+def victim_outputs(victim: nn.Module, inputs: Tensor, settings: HeadSettings) -> tuple[Tensor, Tensor]:
     """The victim's logits, and what the heads read."""
     if settings.features == "latent":
         return logits_and_features(victim, inputs)
@@ -18,7 +18,7 @@ def victim_outputs(victim: nn.Module, inputs: Tensor, settings: BBCSettings) -> 
 class Heads(nn.Module):
     """Maps (examples, features), or a batch for each head, to the corrections (heads, examples, classes)."""
 
-    def __init__(self, features: int, classes: int, settings: BBCSettings) -> None:
+    def __init__(self, features: int, classes: int, settings: HeadSettings) -> None:
         super().__init__()
         self.form = settings.head
         self.first = nn.Parameter(torch.randn(settings.heads, features, classes) / features**0.5)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,26 +14,31 @@ from skelbbc.core.domain import Domain
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.examples import as_examples
 from skelbbc.core.extras import beside
+from skelbbc.core.losses import log_mean_probability
 from skelbbc.core.models import Defense, accuracies, check_logits, device_of, freeze
 from skelbbc.core.progress import log
 from skelbbc.core.sghmc import SGHMC
+from skelbbc.defenses.bbc.head_objective import HeadObjective
 from skelbbc.defenses.bbc.heads import Heads, victim_outputs
 from skelbbc.defenses.bbc.objective import BBCObjective
-from skelbbc.defenses.bbc.settings import BBCSettings
+from skelbbc.defenses.bbc.settings import BBCSettings, HeadSettings
 from skelbbc.training.loop import Schedule, fit, seeded
 
 _VALIDATIONS = 10
 _TOLERANCE = 0.01  # of validation accuracy, that heads may lose and still be selected
 
 
-class BBC(Defense):
-    """Bayesian heads behind a frozen copy of `victim`: `g_i(x) = f_i(g(x)) + g(x)`."""
+class BayesianHeads(Defense):
+    """Heads behind a frozen copy of `victim`: `g_i(x) = f_i(g(x)) + g(x)`. Subclasses give their objective."""
 
-    kind = "bbc"
+    Settings: ClassVar[type[HeadSettings]]
+    needs_gradients = True
+    title: ClassVar[str]
 
-    def __init__(self, victim: nn.Module, domain: Domain, settings: BBCSettings | None = None) -> None:
+    def __init__(self, victim: nn.Module, domain: Domain, settings: HeadSettings | None = None) -> None:
         super().__init__(victim)
-        self.domain, self.settings = domain, settings or BBCSettings()
+        self.domain = domain
+        self.settings: Any = settings or self.Settings()
         self.heads: Heads | None = None  # their width is known once there is data
         self.summary: dict[str, Any] = {}  # of the last `fit`
 
@@ -41,9 +46,10 @@ class BBC(Defense):
         """The logarithm of the heads' mean probabilities, or the sum of their logits."""
         logits, features = victim_outputs(self.victim, inputs, self.settings)
         each = logits + self._fitted_heads()(features)
-        if self.settings.ensemble == "logits":
-            return each.sum(0)
-        return each.log_softmax(-1).logsumexp(0) - math.log(len(each))
+        return each.sum(0) if self.settings.ensemble == "logits" else log_mean_probability(each)
+
+    def objective(self, heads: Heads, examples: int) -> HeadObjective:
+        raise NotImplementedError
 
     def fit(
         self, train: Dataset[Any], val: Dataset[Any] | None = None, *, seed: int = 0, checkpoint: Path | None = None
@@ -69,7 +75,7 @@ class BBC(Defense):
             after = accuracies(self, held_out, size) if held_out else {}
             return min(0, *(after[name] - before[name] + _TOLERANCE for name in before))
 
-        objective = BBCObjective(freeze(self.victim), heads, self.domain, settings, len(examples))
+        objective = self.objective(heads, len(examples))
         burn_in = round(settings.burn_in * iterations * settings.sghmc_steps)
         outcome = fit(
             heads,
@@ -86,10 +92,11 @@ class BBC(Defense):
             score=shortfall if held_out else None,
             seed=seed,
             checkpoint=checkpoint,
-            title="Fitting BBC",
+            title=f"Fitting {self.title}",
         )
         if outcome.score is not None and outcome.score < 0:
-            log.warning("BBC loses over a point of validation accuracy. Try a higher correction_penalty.")
+            advice = " Try a higher correction_penalty." * isinstance(settings, BBCSettings)
+            log.warning("%s loses over a point of validation accuracy.%s", self.title, advice)
         self.summary = asdict(outcome) | {"adversaries": objective.adversary_summary()}
         del self.summary["score"]
         self.eval()
@@ -112,3 +119,12 @@ class BBC(Defense):
         if self.heads is None:
             raise UsageError("This BBC has no heads yet. Call fit() or load_weights() first.")
         return self.heads
+
+
+class BBC(BayesianHeads):
+    """Heads that are posterior samples of an energy model over clean input, adversary and label."""
+
+    kind, title, Settings = "bbc", "BBC", BBCSettings
+
+    def objective(self, heads: Heads, examples: int) -> BBCObjective:
+        return BBCObjective(freeze(self.victim), heads, self.domain, self.settings, examples)

@@ -7,31 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from skelbbc.core import parallel
-from skelbbc.core.domain import Domain
 from skelbbc.core.examples import Batch
 from skelbbc.core.extras import Extras, beside
 from skelbbc.core.losses import cross_entropy, label_logit
 from skelbbc.core.norms import per_example
 from skelbbc.core.sgld import sgld
-from skelbbc.defenses.bbc.heads import Heads, victim_outputs
+from skelbbc.defenses.bbc.head_objective import HeadObjective, Outputs
+from skelbbc.defenses.bbc.heads import victim_outputs
 from skelbbc.defenses.bbc.settings import BBCSettings
-from skelbbc.training import Objective
-
-Outputs = tuple[Tensor, Tensor]  # the victim's logits and features, each (heads, examples, ·)
 
 
-class BBCObjective(Objective):
-    """Takes batches of `heads` equal parts. Each head learns from its own part and its own chains."""
+class BBCObjective(HeadObjective):
+    """Each head learns from its own chains."""
 
-    def __init__(self, victim: nn.Module, heads: Heads, domain: Domain, settings: BBCSettings, examples: int) -> None:
-        super().__init__()
-        self.victim, self.heads, self.domain, self.settings, self.examples = victim, heads, domain, settings, examples
+    settings: BBCSettings
 
     def losses(self, model: nn.Module, batch: Batch) -> Iterator[Tensor]:
-        settings = self.settings
-        batch = self.domain.augment_batch(batch) if settings.augment else batch
-        labels = batch.labels.view(settings.heads, -1)
-        parts = [batch[start : start + labels.shape[1]] for start in range(0, labels.numel(), labels.shape[1])]
+        settings, (batch, labels, parts) = self.settings, self._divided(batch)
         clean, negatives, adversaries = self._outputs([part.inputs for part in parts], parts), None, None
         if settings.negative_weight:
             samples = [self.sample_negatives(head, part.inputs, part.extras) for head, part in enumerate(parts)]
@@ -139,25 +131,3 @@ class BBCObjective(Objective):
             return torch.autograd.grad(density(followed, rows).sum(), points)[0]
 
         return lambda points: parallel.map_rows(partial(gradient, points), len(points))
-
-    @torch.no_grad()
-    def _outputs(self, samples: list[Tensor], parts: list[Batch]) -> Outputs:
-        def joined(points: Tensor, extras: Extras, rows: slice) -> Tensor:
-            with beside(extras, rows):
-                return torch.cat(victim_outputs(self.victim, points[rows], self.settings), 1)
-
-        pairs = zip(samples, parts, strict=True)
-        both = torch.stack([parallel.map_rows(partial(joined, x, part.extras), len(x)) for x, part in pairs])
-        classes = self.heads.second.shape[-1]
-        return both[..., :classes], both[..., classes:]
-
-    def _record(self, moved: Tensor, clean: Tensor, wrong: Tensor) -> None:
-        measures = self.domain.sizes(moved, clean) | {"misclassified": wrong.double()}
-        self.state.update({f"adversary {name}": values.mean() for name, values in measures.items()})
-
-    def adversary_summary(self) -> dict[str, float]:
-        """The last iteration's adversaries: their mean sizes, and the share that the victim gets wrong."""
-        prefix = "adversary "
-        return {
-            name.removeprefix(prefix): float(value) for name, value in self.state.items() if name.startswith(prefix)
-        }

@@ -12,11 +12,8 @@ ITERATIONS = 50
 
 
 @dataclass(frozen=True, kw_only=True)
-class BBCSettings:
-    """The defaults are the paper's method. It gives no step sizes, counts or λ, so those are ours.
-
-    Lengths are multiples of the domain's `unit`, and rates of its square.
-    """
+class HeadSettings:
+    """The heads, and how they are sampled, whatever their objective."""
 
     heads: int = 5
     head: Recipe = "paper"  # Linear, ReLU, Linear; the authors' is ReLU, Linear, Linear, ReLU
@@ -26,6 +23,29 @@ class BBCSettings:
     iterations: int | None = None  # None: 50, or one for every 4 examples if that is fewer
     batch_size: int = 32  # for each head
     augment: bool = True
+
+    sghmc_steps: int = 30
+    sghmc_lr: float = 0.01
+    friction: float = 0.05
+    burn_in: float = 0.3  # the share of all SGHMC steps in which their scale adapts
+    prior_scale: float = 1.0  # each weight's prior is Gaussian, with this deviation over √fan-in
+
+    def __post_init__(self) -> None:
+        counts = "heads", "iterations", "batch_size", "sghmc_steps"
+        positive = *counts, "sghmc_lr", "friction", "max_drift", "prior_scale"
+        validate(self, positive=positive, shares=("restart", "friction", "burn_in"))
+
+    def iterations_for(self, examples: int) -> int:
+        return self.iterations or min(ITERATIONS, math.ceil(examples / 4))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BBCSettings(HeadSettings):
+    """The defaults are the paper's method. It gives no step sizes, counts or λ, so those are ours.
+
+    Lengths are multiples of the domain's `unit`, and rates of its square.
+    """
+
     clean_weight: float = 1.0
     negative_weight: float = 1.0
     adversary_weight: float = 1.0
@@ -47,39 +67,14 @@ class BBCSettings:
     distance: Recipe = "paper"
     distance_weight: float = 4e5  # λ, large because the distance is a mean over all joints and frames
 
-    sghmc_steps: int = 30
-    sghmc_lr: float = 0.01
-    friction: float = 0.05
-    burn_in: float = 0.3  # the share of all SGHMC steps in which their scale adapts
-
     # Guards against divergence. Terms 2 and 3 are unbounded as published.
     max_drift: float = 0.02  # the most that a chain's gradient moves it in a step, as a root mean square
     correction_penalty: float = 0.25  # on the squared length of what a head adds to the logits
-    prior_scale: float = 1.0  # each weight's prior is Gaussian, with this deviation over √fan-in
-
-    def __post_init__(self) -> None:
-        validate(
-            self,
-            positive=(
-                "heads",
-                "iterations",
-                "batch_size",
-                "sghmc_steps",
-                "sghmc_lr",
-                "friction",
-                "max_drift",
-                "prior_scale",
-            ),
-            shares=("restart", "friction", "burn_in"),
-        )
 
     @classmethod
     def recipe(cls, name: str, /, **changes: object) -> "BBCSettings":
         """`paper`, or `authors` for the method as its authors' program runs it."""
         return changed(cls(), choose("recipe", name, RECIPES) | changes)
-
-    def iterations_for(self, examples: int) -> int:
-        return self.iterations or min(ITERATIONS, math.ceil(examples / 4))
 
 
 RECIPES: dict[str, dict[str, object]] = {

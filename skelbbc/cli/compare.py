@@ -1,0 +1,82 @@
+import textwrap
+from typing import Any
+
+import click
+
+from skelbbc.cli import options, output
+from skelbbc.cli.output import Document
+
+
+def _show(document: Document, form: str | None) -> None:
+    from skelbbc.viz import comparison
+
+    if "commands" in document:
+        click.echo("\n".join(document["commands"]))
+        click.echo("These can run in any order, or at once. Then repeat this command without --dry-run.", err=True)
+    elif form:
+        click.echo(comparison.render(document, form), nl=False)
+    else:
+        for sheet in comparison.tables(document):
+            click.echo(f"\n{sheet.caption}\n")
+            output.table(sheet.header, sheet.rows)
+            click.echo("\n" + "\n".join(textwrap.fill(note, 118, subsequent_indent="  ") for note in sheet.notes))
+        click.echo(f"\nWrote {document['files']['json']}, and the tables as .csv, .md and .tex beside it")
+
+
+@click.command()
+@click.argument("defenses", nargs=-1, metavar="[DEFENCE]...")
+@click.option(
+    "--run",
+    "runs",
+    type=options.PATH,
+    multiple=True,
+    metavar="DIR",
+    help="Repeatable.  [default: the newest, if there is no --data]",
+)
+@click.option("--data", multiple=True, metavar="NAME|PATH", help="Make runs on this dataset. Repeatable.")
+@click.option(
+    "--classifier", "classifiers", multiple=True, metavar="NAME", help="Their backbone. Repeatable.  [default: stgcn]"
+)
+@click.option("--size", metavar="full|small|tiny", help="Its size.  [default: as in train]")
+@click.option(
+    "--seeds", metavar="COUNT|LIST", help="3 is 0, 1 and 2; 7, is that seed alone.  [default: 0, or the run's]"
+)
+@click.option("--epochs", type=options.COUNT, help="Of new victims, and of the defences that retrain.")
+@options.settings
+@click.option(
+    "--against", default="victim", metavar="NAME", help="The row to test the others against.  [default: victim]"
+)
+@click.option(
+    "--suite",
+    type=click.Choice(["quick", "standard", "paper"]),
+    default="standard",
+    help="paper adds the published CIASA and BASAR to SMART.  [default: standard]",
+)
+@click.option("--eps", metavar="SIZE", help="The budget to train and evaluate at.  [default: 10mm]")
+@click.option("--norm", metavar="linf|l2|l1|l0", help="Its norm.  [default: linf]")
+@options.on
+@options.limit
+@click.option("--dry-run", is_flag=True, help="Print an independent command for each run and defence, and do nothing.")
+@click.option("--format", "form", type=click.Choice(["csv", "markdown", "latex"]), help="Print only the tables, so.")
+@click.option("--out", type=options.PATH, help="The folder for the tables and new runs.  [default: the run, or ./runs]")
+@options.allow_code
+@options.fast_path
+@options.device
+@click.option("--batch-size", type=options.COUNT, help="Clips in each pass of the evaluation.  [default: 32]")
+@options.as_json
+def compare(as_json: bool, form: str | None, settings: dict[str, str], epochs: int | None, **job: Any) -> None:
+    """Train and evaluate defences into one table. Repeat the command to resume.
+
+    A DEFENCE is any that `defend` takes, with settings of its own as in bbc,heads=1; a model that the runs hold; or one
+    of the groups all, baselines and ablations. With none, the table has the runs' models.
+    """
+    if form and as_json:
+        raise click.UsageError("Give --format or --json, not both.")
+    from skelbbc import runs
+
+    with options.chosen_path(job):
+        document = runs.compare(settings=options.with_flags(settings, epochs=epochs), **options.with_flags({}, **job))
+    output.emit(document, as_json, lambda document: _show(document, form))
+    if document.get("diverged"):
+        click.echo(f"Failed: {', '.join(document['diverged'])} diverged.", err=True)
+        raise SystemExit(1)

@@ -1,0 +1,38 @@
+"""What defences with noise share."""
+
+from collections.abc import Callable
+from contextvars import copy_context
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from skelbbc.core.domain import Domain
+from skelbbc.core.errors import UsageError
+from skelbbc.core.streams import Streams
+
+_GRAPHS = 10  # the most draws whose graphs are held at once
+
+
+def over_draws(logits: Callable[[Tensor, int], Tensor], inputs: Tensor, count: int) -> Tensor:
+    """(draws, examples, classes). The backward pass computes many draws again, so that memory is that of one."""
+    if count <= _GRAPHS or not (inputs.requires_grad and torch.is_grad_enabled()):
+        return torch.stack([logits(inputs, number) for number in range(count)])
+    again = copy_context().run  # which keeps the batch's extras
+    return torch.stack([checkpoint(again, logits, inputs, number, use_reentrant=False) for number in range(count)])
+
+
+def deviation(domain: Domain, sigma: str | None, default: float) -> float:
+    size = default if sigma is None else domain.parse_size(sigma)
+    if not size > 0:
+        raise UsageError(f"The setting sigma must be above 0, not {sigma}.")
+    return size
+
+
+def noisy(domain: Domain, inputs: Tensor, sigma: float, streams: Streams) -> Tensor:
+    return domain.constrain(inputs + sigma * streams.normal(inputs.shape[1:]).to(inputs), inputs)
+
+
+def with_gradient_of(soft: Tensor, value: Tensor) -> Tensor:
+    """Exactly `value`, for a step that has no useful gradient of its own."""
+    return value.detach() + (soft - soft.detach())

@@ -1,0 +1,73 @@
+"""Adv-BNN (Liu et al. 2019): adversarial training of a Gaussian posterior over all weights."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from skelbbc.core.losses import log_mean_probability
+from skelbbc.core.streams import Streams
+from skelbbc.defenses.draws import over_draws
+from skelbbc.defenses.retraining.adversarial import Adversarial
+from skelbbc.defenses.retraining.method import Factory, Lesson
+
+
+class Variational(nn.Module):
+    """The weights of `means`, with independent noise. The examples of one call share its draws."""
+
+    randomized = True
+
+    def __init__(self, means: nn.Module, deviation: float, draws: int) -> None:
+        super().__init__()
+        self.means, self.draws = means, draws
+        self.names = [name for name, weight in means.named_parameters() if weight.requires_grad]
+        self.log_deviations = nn.Parameter(torch.full_like(self._flat(), math.log(deviation)))
+
+    def _flat(self) -> Tensor:
+        return torch.cat([self.means.get_parameter(name).flatten() for name in self.names])
+
+    def once(self, inputs: Tensor, noise: Tensor | None = None) -> Tensor:
+        noise = torch.randn_like(self.log_deviations) if noise is None else noise
+        shapes = [self.means.get_parameter(name).shape for name in self.names]
+        drawn = (self._flat() + self.log_deviations.exp() * noise).split([shape.numel() for shape in shapes])
+        weights = {name: each.view(shape) for name, each, shape in zip(self.names, drawn, shapes, strict=True)}
+        logits: Tensor = functional_call(self.means, weights, inputs)
+        return logits
+
+    def forward(self, inputs: Tensor, streams: Streams | None = None) -> Tensor:
+        shared = Streams((streams or Streams.fresh(inputs)).keys.sum(0, keepdim=True))
+
+        def draw(inputs: Tensor, number: int) -> Tensor:
+            return self.once(inputs, shared.branch(number).normal(self.log_deviations.shape)[0])
+
+        return log_mean_probability(over_draws(draw, inputs, self.draws))
+
+    def divergence(self, prior: float) -> Tensor:
+        """KL from the posterior to N(0, prior²)."""
+        ratios = self.log_deviations - math.log(prior)
+        return (((2 * ratios).exp() + (self._flat() / prior).square() - 1) / 2 - ratios).sum()
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdvBNN(Adversarial):
+    kind = "adv-bnn"
+    training: ClassVar = {"weight_decay": 0.0}  # the prior takes its place
+    positive = "prior", "deviation", "draws"
+
+    prior: float = 0.08
+    deviation: float = 0.08  # at the start
+    alpha: float = 1.0  # the weight of the prior
+    draws: int = 50  # in each prediction
+
+    def network(self, model: nn.Module, another: Factory) -> Variational:
+        return Variational(model, self.deviation, self.draws)
+
+    def loss(self, lesson: Lesson) -> Tensor:
+        model: Any = lesson.model
+        frozen: Any = lesson.frozen
+        logits = lesson.logits(lesson.attack(self.pgd(), frozen.once), model.once)
+        prior: Tensor = self.alpha / lesson.objective.examples * model.divergence(self.prior)
+        return lesson.cross_entropy(logits) + prior

@@ -1,0 +1,77 @@
+"""Confidence-calibrated adversarial training (Stutz, Hein and Schiele 2020): adversaries get low confidence."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from skelbbc.attacks import PGD, ConfidentError, Goal, Oracle, State, Task
+from skelbbc.core.losses import cross_entropy
+from skelbbc.core.norms import per_example
+from skelbbc.defenses.retraining.adversarial import Adversarial
+from skelbbc.defenses.retraining.method import Lesson
+
+Start = Literal["zero", "sphere", "gaussian"]
+Transition = Literal["power", "exponential"]
+
+STARTS: tuple[Start, ...] = "zero", "sphere", "gaussian"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Confident(PGD):
+    """Raises the confidence in a wrong class, and ends on the best point seen. Its last step only judges."""
+
+    origin: Start = "zero"
+
+    @property
+    def goal(self) -> Goal:
+        return ConfidentError()
+
+    def random_point(self, task: Task) -> Tensor:
+        noise = task.streams.branch("point").normal(task.clean.shape[1:]).to(task.clean) * self.free(task)
+        if self.origin == "sphere":  # with a norm that is uniform up to the budget
+            radius = self.ball.eps * task.streams.branch("radius").uniform() / self.ball.measure(noise, 0 * noise)
+            return self.confine(task.clean + per_example(radius.to(noise), noise) * noise, task.clean)
+        deviation = (self.origin == "gaussian") * self.ball.scale / (2 * math.log(max(2, noise[0].numel())))
+        return self.confine(task.clean + deviation * noise, task.clean)
+
+    def start(self, model: Oracle, task: Task) -> State:
+        return super().start(model, task) | {"velocity": torch.zeros_like(task.clean)}
+
+    def step(self, model: Oracle, task: Task, state: State) -> State:
+        moved = super().step(model, task, state)
+        return moved | {"current": moved["base"]} if task.step + 1 == self.steps else moved
+
+
+@dataclass(frozen=True, kw_only=True)
+class CCAT(Adversarial):
+    kind = "ccat"
+    rejects = True
+    positive = ("rho",)
+
+    attack_steps: int = 40
+    transition: Transition = "power"
+    rho: float = 10.0  # in the exponential transition too, sizes are shares of the budget
+
+    def attack(self) -> Confident:
+        origin = STARTS[int(torch.randint(len(STARTS), ()))]
+        stride = self.attack_stride or 40 / 6 / self.attack_steps  # a sixth of the budget, at the published 40 steps
+        return self.pgd(
+            Confident, steps=self.attack_steps + 1, stride=stride, momentum=0.9, backtrack=1.5, origin=origin
+        )
+
+    def trust(self, moved: Tensor, clean: Tensor) -> Tensor:
+        """λ: the weight of the label, against that of the uniform distribution."""
+        size = (self.ball.measure(moved, clean) / self.ball.eps).to(clean)
+        return (1 - size.clamp(max=1)) ** self.rho if self.transition == "power" else (-self.rho * size).exp()
+
+    def loss(self, lesson: Lesson) -> Tensor:
+        moved = lesson.attack(self.attack(), start=len(lesson.labels) // 2)
+        return calibrated(lesson.logits(moved), lesson.labels, self.trust(moved, lesson.inputs))
+
+
+def calibrated(logits: Tensor, labels: Tensor, trust: Tensor) -> Tensor:
+    """The cross-entropy towards `λ·onehot + (1 − λ)/K`."""
+    return trust * cross_entropy(logits, labels) - (1 - trust) * logits.log_softmax(-1).mean(-1)

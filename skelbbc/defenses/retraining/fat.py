@@ -1,0 +1,45 @@
+"""Friendly adversarial training (Zhang et al. 2020): an example's attack ends soon after its first error."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from skelbbc.attacks import PGD, Oracle, State, Task
+from skelbbc.core.losses import rank_margin
+from skelbbc.core.norms import select
+from skelbbc.defenses.retraining.adversarial import Adversarial, nudge
+from skelbbc.defenses.retraining.method import Lesson
+
+_LONGER = 50 / 120, 90 / 120  # the shares of training after which an attack goes a step further
+
+
+@dataclass(frozen=True, kw_only=True)
+class Friendly(PGD):
+    further: int = 0  # steps after the first error
+
+    def look(self, model: Oracle, task: Task, at: Tensor) -> tuple[Tensor, Tensor]:
+        """The value is negative at an error."""
+        logits, slope = model.logits_and_gradient(task.loss, at)
+        return rank_margin(logits, task.labels, 1), -self.ball.scale * self.ball.steepest(slope * self.free(task))
+
+    def step(self, model: Oracle, task: Task, state: State) -> State:
+        since = state.get("since", torch.zeros_like(task.labels))  # points seen from the first error on
+        if (since > self.further).all():
+            return state
+        moved = super().step(model, task, state)
+        since = since + ((since > 0) | (moved["value"] < 0))
+        shaken = self.confine(moved["current"] + nudge(self, task), task.clean)
+        return moved | {"current": select(since > self.further, state["current"], shaken), "since": since}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FAT(Adversarial):
+    kind = "fat"
+
+    attack_steps: int = 10
+    tau: int | None = None  # steps after the first error; by default 0, then 1, then 2
+
+    def loss(self, lesson: Lesson) -> Tensor:
+        tau = sum(lesson.progress >= share for share in _LONGER) if self.tau is None else self.tau
+        return lesson.usual_loss(lesson.attack(self.pgd(Friendly, further=tau)))

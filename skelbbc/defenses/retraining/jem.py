@@ -1,0 +1,86 @@
+"""A joint energy model (Grathwohl et al. 2020): a classifier whose logits also give the density of inputs."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from skelbbc.attacks import Oracle
+from skelbbc.core.norms import per_example
+from skelbbc.core.sgld import sgld
+from skelbbc.defenses.retraining.method import Lesson, Retrain, Retraining
+
+_PENALTY = 0.1  # at least, after divergence
+
+
+class _Recovering(Retrain):
+    """Each time it goes back: half the learning rate, longer and fresh chains, and a penalty on the energies."""
+
+    recovers = True
+    method: "JEM"
+
+    def diverged(self, loss: float) -> bool:
+        return not abs(loss) < self.method.limit
+
+    def recover(self) -> dict[str, Tensor] | None:
+        if (count := _setbacks(self)) == self.method.recoveries:
+            return None
+        return {"setbacks": torch.tensor(count + 1), "chains": torch.zeros(0)}
+
+    def rate(self, planned: float) -> float:
+        return planned * 0.5 ** _setbacks(self)
+
+
+def _setbacks(objective: Retrain) -> int:
+    return int(objective.state.get("setbacks", 0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class JEM(Retraining):
+    """The model stays in eval mode, as an energy cannot depend on its batch. Lengths are in the domain's units."""
+
+    kind = "jem"
+    continues = True
+    training: ClassVar = {"optimizer": "adam", "lr": 1e-4, "weight_decay": 0.0, "epochs": 20}
+    positive = "negative_steps", "buffer", "max_drift", "limit"
+    shares = ("restart",)
+
+    negative_steps: int = 20
+    buffer: int = 1000
+    restart: float = 0.05
+    max_drift: float = 0.02  # the most that a chain's gradient moves it in a step, as a root mean square
+    data_noise: float = 0.03
+    penalty: float = 0.0  # on the squared energies
+    limit: float = 1e4  # a loss of this size counts as divergence
+    recoveries: int = 5
+
+    def objective(self) -> type[Retrain]:
+        return _Recovering
+
+    def loss(self, lesson: Lesson) -> Tensor:
+        lesson.model.eval()
+        clean, noise = lesson.inputs, self.data_noise * self.domain.unit * torch.randn_like(lesson.inputs)
+        logits = lesson.logits(self.domain.constrain(clean + noise, clean))
+        real, sampled = logits.logsumexp(1), lesson.logits(self.negatives(lesson)).logsumexp(1)
+        penalty = max(self.penalty, _PENALTY * bool(_setbacks(lesson.objective)))
+        return lesson.cross_entropy(logits) + sampled - real + penalty * (real.square() + sampled.square())
+
+    def negatives(self, lesson: Lesson) -> Tensor:
+        """Persistent chains of `x ← x + ∇f + 0.01·N(0, I)`."""
+        state, like, domain = lesson.objective.state, lesson.inputs, self.domain
+        if len(state.get("chains", ())) < len(like):
+            state["chains"] = domain.noise(like[torch.arange(max(self.buffer, len(like))) % len(like)])
+        rows = torch.randperm(len(state["chains"]), device=like.device)[: len(like)]
+        restarts = per_example(torch.rand(len(like), device=like.device) < self.restart, like)
+        start, oracle = torch.where(restarts, domain.noise(like), state["chains"][rows]), Oracle(lesson.frozen)
+        state["chains"][rows] = sampled = sgld(
+            start,
+            lambda moved: domain.constrain_gradient(oracle.gradient(lambda logits: logits.logsumexp(1), moved), start),
+            steps=round(self.negative_steps * (1 + _setbacks(lesson.objective) / 2)),
+            rate=domain.unit**2,
+            noise=0.01 / 2**0.5,
+            max_drift=self.max_drift * domain.unit,
+            constrain=lambda moved: domain.constrain(moved, start),
+        )
+        return sampled

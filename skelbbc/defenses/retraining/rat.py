@@ -1,0 +1,48 @@
+"""Randomised adversarial training (Jin et al. 2023), as its authors' program approximates the Taylor terms."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from skelbbc.core.losses import divergence
+from skelbbc.core.models import logits_and_features
+from skelbbc.defenses.retraining.method import Lesson
+from skelbbc.defenses.retraining.trades import TRADES
+
+
+@dataclass(frozen=True, kw_only=True)
+class RAT(TRADES):
+    kind = "rat"
+    shares = ("alpha",)
+
+    alpha: float = 0.2
+    weight_noise: float = 1e-4  # on the convolutions of the copy that is attacked
+
+    def loss(self, lesson: Lesson) -> Tensor:
+        for weight in (weight for weight in lesson.frozen.parameters() if weight.ndim > 2):
+            weight.add_(torch.randn_like(weight), alpha=self.weight_noise)
+        moved = self.adversaries(lesson)
+        (clean, before), (attacked, after) = (_with_row_sums(lesson, inputs) for inputs in (lesson.inputs, moved))
+        loss = (1 - self.alpha) * lesson.cross_entropy(clean) + self.beta * divergence(clean, attacked)
+        for order in (1, 2):
+            gap = before.abs() ** order - after.abs() ** order
+            both = _pull(gap, attacked, lesson.labels) + _pull(-gap, clean, lesson.labels)
+            loss = loss + self.alpha / order * both / 2
+        return loss
+
+
+def _with_row_sums(lesson: Lesson, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits, and for each class the sum of its row in the last layer's gradient of the batch's cross-entropy."""
+    with lesson.objective.mixed(inputs.device):
+        logits, features = (each.float() for each in logits_and_features(lesson.model, inputs))
+    errors = logits.softmax(1) - nn.functional.one_hot(lesson.labels, logits.shape[1])
+    return logits, (errors * features.sum(1, keepdim=True)).mean(0).detach()
+
+
+def _pull(gap: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+    """KL from the soft label that has 2/K on the label, and the rest in proportion to `gap` above its least."""
+    own, share = nn.functional.one_hot(labels, len(gap)), 2 / len(gap)
+    others = (gap - gap.min() + 1e-20) * (1 - own)
+    soft = share * own + (1 - share) * others / others.sum(1, keepdim=True)
+    return nn.functional.kl_div(logits.log_softmax(1), soft, reduction="none").sum(1)

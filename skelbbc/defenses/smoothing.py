@@ -1,0 +1,69 @@
+"""Randomised smoothing for motion (Zheng et al. 2020): noise, a filter in time, and a vote."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from skelbbc.core.domain import Domain
+from skelbbc.core.errors import UsageError
+from skelbbc.core.losses import log_mean_probability
+from skelbbc.core.models import Defense, call
+from skelbbc.core.settings import validate
+from skelbbc.core.streams import Streams
+from skelbbc.defenses.draws import deviation, noisy, over_draws, with_gradient_of
+from skelbbc.defenses.retraining.method import Lesson, Retraining
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmoothingSettings:
+    sigma: str | None = None  # a size with its unit; by default a tenth of the domain's `unit`
+    window: int = 5  # frames of the filter; 1 is none
+    draws: int = 50
+
+    def __post_init__(self) -> None:
+        validate(self, positive=("draws",))
+        if self.window % 2 == 0:
+            raise UsageError(f"The setting window must be odd, not {self.window}.")
+
+    def treated(self, domain: Domain, inputs: Tensor, streams: Streams) -> Tensor:
+        return domain.blur(noisy(domain, inputs, deviation(domain, self.sigma, domain.unit / 10), streams), self.window)
+
+
+class Smoothing(Defense):
+    kind, Settings, randomized = "smoothing", SmoothingSettings, True
+
+    def __init__(self, victim: nn.Module, domain: Domain, settings: SmoothingSettings | None = None) -> None:
+        super().__init__(victim)
+        self.domain, self.settings = domain, settings or SmoothingSettings()
+        deviation(domain, self.settings.sigma, 1)
+
+    def forward(self, inputs: Tensor, streams: Streams | None = None) -> Tensor:
+        """The log of the shares of the vote. The mean probability counts as one more, and gives the gradient."""
+        streams, count = streams or Streams.fresh(inputs), self.settings.draws
+
+        def draw(inputs: Tensor, number: int) -> Tensor:
+            own = streams.branch(number)
+            return call(self.victim, self.settings.treated(self.domain, inputs, own), own.branch("victim"))
+
+        each = over_draws(draw, inputs, count)
+        soft, votes = log_mean_probability(each), nn.functional.one_hot(each.argmax(2), each.shape[2]).sum(0)
+        return with_gradient_of(soft, torch.logaddexp(votes.log(), soft) - math.log(count + 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedSmoothing(Retraining, SmoothingSettings):
+    """The same, around a new model that has learnt from inputs treated so."""
+
+    kind = "smoothing-trained"
+
+    def __post_init__(self) -> None:
+        SmoothingSettings.__post_init__(self)
+        deviation(self.domain, self.sigma, 1)
+
+    def loss(self, lesson: Lesson) -> Tensor:
+        return lesson.usual_loss(self.treated(self.domain, lesson.inputs, Streams.fresh(lesson.inputs)))
+
+    def deployed(self, network: nn.Module) -> Smoothing:
+        return Smoothing(network, self.domain, self)

@@ -1,0 +1,116 @@
+"""From a defence's name and a user's settings to its class, its plan and its object."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from skelbbc.core import plugins
+from skelbbc.core.domain import Domain
+from skelbbc.core.errors import UsageError, choose
+from skelbbc.core.settings import changed, setting_types, values_of
+from skelbbc.core.threats import THREATS
+from skelbbc.defenses import DEFENSES, Adversarial, Defense, Retraining
+from skelbbc.training import TrainingSettings
+
+Kind = type[Defense] | type[Retraining]
+
+_THREAT = "norm", "eps", "reach"
+_FROZEN = dataclasses.dataclass(frozen=True, kw_only=True)
+
+
+def stages(text: str) -> list[str]:
+    """`jem+bbc` is `jem`, and then `bbc` around it. A file's name may hold a plus too."""
+    first, plus, rest = text.partition("+")
+    if not plus or Path(text.rpartition(":")[0]).expanduser().is_file():
+        return [text]
+    return [first, *stages(rest)]
+
+
+def default_name(text: str) -> str:
+    return "+".join(stage.rpartition(":")[2].lower() for stage in stages(text))
+
+
+def exists(name: str) -> bool:
+    """Whether it can name a defence at all."""
+    return name in DEFENSES or plugins.is_own(name)
+
+
+def find(name: str) -> Kind:
+    """A built-in defence, or a user's `file.py:Class`, which this imports."""
+    if not plugins.is_own(name):
+        return choose("defence", name, DEFENSES)
+    own = plugins.load_object(name)
+    if not (isinstance(own, type) and issubclass(own, Defense | Retraining)):
+        raise UsageError(
+            f"{name}: this is not a defence. Make it a subclass of skelbbc.defenses.Defense or Retraining."
+        )
+    if issubclass(own, Retraining) and "__dataclass_fields__" not in vars(own):
+        inherited = {field.name: field.type for field in dataclasses.fields(own) if field.name in vars(own)}
+        own.__annotations__ = inherited | inspect.get_annotations(own)  # so that `beta = 3` sets a default
+        with plugins.guarded(name):
+            return _FROZEN(own)
+    return own
+
+
+def setting_names(kind: Kind) -> dict[str, Any]:
+    if issubclass(kind, Defense):
+        return setting_types(kind.Settings) if kind.Settings else {}
+    threat = dict.fromkeys(_THREAT * issubclass(kind, Adversarial), str)
+    return setting_types(TrainingSettings) | threat | setting_types(kind)
+
+
+def check_names(name: str, kind: Kind, recipe: str | None, settings: Mapping[str, object]) -> None:
+    known = setting_names(kind)
+    if settings and not known:
+        raise UsageError(f"{name} has no settings, so it cannot take {next(iter(settings))}.")
+    for key in settings:
+        choose("setting", key, known)
+    if recipe not in (None, "paper") and not hasattr(getattr(kind, "Settings", None), "recipe"):
+        raise UsageError(f"{name} has no recipes.")
+
+
+def check_place(name: str, kind: Kind, around_another: bool) -> None:
+    if around_another and not issubclass(kind, Defense):
+        raise UsageError(f"{name} trains a new model, so it cannot go around another.")
+
+
+def defense_values(kind: type[Defense], recipe: str, settings: Mapping[str, object]) -> dict[str, Any]:
+    if kind.Settings is None:
+        return {}
+    base = kind.Settings.recipe(recipe) if hasattr(kind.Settings, "recipe") else kind.Settings()
+    return values_of(changed(base, settings))
+
+
+def build_defense(kind: type[Defense], victim: nn.Module, domain: Domain, values: Mapping[str, Any]) -> Defense:
+    """A constructor takes the victim, and may take the domain, and then its `Settings`."""
+    arguments: Any = (domain, kind.Settings(**values)) if kind.Settings else (domain,)
+    wants_domain = kind.Settings or "domain" in inspect.signature(kind).parameters
+    return kind(victim, *arguments) if wants_domain else kind(victim)
+
+
+def retraining_values(
+    kind: type[Retraining], domain: Domain, usual: Mapping[str, Any], settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`usual` are the victim's training settings."""
+    changes, threat = dict(settings), {}
+    if issubclass(kind, Adversarial):
+        threat["threat"] = domain.threat(
+            changes.pop("norm", "linf"), changes.pop("eps", None), changes.pop("reach", None)
+        )
+    own = {name: changes.pop(name) for name in setting_types(kind) if name in changes}
+    method, training = (
+        changed(kind(domain, **threat), own),
+        changed(TrainingSettings(**usual), {**kind.training, **changes}),
+    )
+    described = {key: value.describe() for key, value in threat.items()}
+    return {"training": values_of(training), "method": values_of(method), **described}
+
+
+def build_method(kind: type[Retraining], domain: Domain, values: Mapping[str, Any]) -> Retraining:
+    ball = dict(values.get("threat", {}))
+    threat = {"threat": THREATS[ball.pop("norm")](**ball)} if ball else {}
+    return kind(domain, **threat, **values.get("method", {}))

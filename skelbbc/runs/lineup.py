@@ -1,0 +1,162 @@
+"""What a comparison is asked for: its defences, its seeds and its runs; and the commands that would do its work."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from skelbbc import classifiers
+from skelbbc.classifiers.own import factory
+from skelbbc.core import plugins
+from skelbbc.core.errors import UsageError, choose
+from skelbbc.core.files import digest
+from skelbbc.core.settings import changed, setting_types
+from skelbbc.defenses import DEFENSES, Retraining
+from skelbbc.runs import kinds
+from skelbbc.runs.folder import VICTIM, Run
+from skelbbc.training import TrainingSettings
+
+_ABLATIONS = (
+    *(f"heads={count}" for count in (1, 3, 7)),
+    "features=latent",
+    *(f"{term}_weight=0" for term in ("clean", "negative", "adversary")),
+)
+_STACKED = {"noise": "bbc+noise", "flip": "bbc+flip", "jem": "jem+bbc"}
+GROUPS = {
+    "all": tuple(_STACKED.get(kind, kind) for kind in DEFENSES),
+    "baselines": tuple(name for name, kind in DEFENSES.items() if issubclass(kind, Retraining) and name != "jem"),
+    "ablations": ("bbc", *(f"bbc,{change}" for change in _ABLATIONS)),
+}
+_MOST_SEEDS = 100
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row: a defence as `defend` names it, or the name of a model that the runs hold."""
+
+    text: str
+    name: str
+    own: Mapping[str, Any] = field(default_factory=dict)  # the settings given with it, and its `recipe`
+
+    def settings(self, common: Mapping[str, Any], stage: str | None = None) -> dict[str, Any]:
+        """Those of `common` that it has, under its own. An inner `stage` gets only the first."""
+        known = kinds.setting_names(kinds.find(stage or kinds.stages(self.text)[-1]))
+        return {key: value for key, value in common.items() if key in known} | ({} if stage else dict(self.own))
+
+    def word(self) -> str:
+        named = {} if self.name == _name(self.text, self.own) else {"name": self.name}
+        return ",".join([self.text, *(f"{key}={value}" for key, value in {**self.own, **named}.items())])
+
+
+def _name(text: str, settings: Mapping[str, Any]) -> str:
+    words = [str(value) if key == "recipe" else f"{key}-{value}" for key, value in settings.items()]
+    name = re.sub(r"[^\w+.-]+", "-", "-".join([kinds.default_name(text) if plugins.is_own(text) else text, *words]))
+    return name if len(name) <= 48 else f"{name[:39]}-{digest(name)[:8]}"
+
+
+def parse_entries(words: Sequence[str]) -> list[Entry]:
+    """`trades`, `bbc,heads=1,name=one`, `bbc,trades`, or a group."""
+    entries: dict[str, Entry] = {}
+    parts = (part for word in words for part in re.split(r",(?=[^=,]*[A-Za-z][^=,]*(?:,|$))", word.strip(",")))
+    for word in (each for part in parts for each in GROUPS.get(part, [part])):
+        text, *pairs = re.split(r",(?=[\w-]+=)", word)
+        own = {key.replace("-", "_"): value for key, value in (pair.split("=", 1) for pair in pairs)}
+        name = own.pop("name", None) or _name(text, own)
+        if entries.setdefault(name, entry := Entry(text, name, own)) != entry:
+            raise UsageError(f"Two rows would be named '{name}'. Tell them apart, as in {text},name=other.")
+    return [entry for entry in entries.values() if entry != Entry(VICTIM, VICTIM)]
+
+
+def check_entries(entries: Sequence[Entry], common: Mapping[str, Any], held: set[str], trains: bool) -> None:
+    """Refuse a mistake before hours of work. `held` are the names of models that the runs have."""
+    known: dict[str, Any] = dict(setting_types(TrainingSettings)) if trains else {}
+    for entry in (entry for entry in entries if entry.own or entry.text not in held or entry.text in DEFENSES):
+        *inner, last = kinds.stages(entry.text)
+        if not plugins.is_own(last) and not inner:
+            choose("defence or model", last, dict.fromkeys([*DEFENSES, *GROUPS, *held]))
+        for stage in (stage for stage in (*inner, last) if stage not in held or stage in DEFENSES):
+            known |= kinds.setting_names(kinds.find(stage))
+        own = dict(entry.own)
+        kinds.check_names(last, kinds.find(last), own.pop("recipe", None), own)
+        kinds.check_place(last, kinds.find(last), bool(inner))
+    for key in common:
+        choose("setting", key, known or {"none of these rows is trained here": None})
+
+
+def parse_seeds(seeds: str | int | Sequence[int]) -> list[int]:
+    """A count, or a list."""
+    if isinstance(seeds, str | int):
+        if not re.fullmatch(r"\d{1,9}(,\d{1,9})*,?", text := str(seeds).replace(" ", "")):
+            raise UsageError(f"Cannot read the seeds '{seeds}'. Give a count such as 3, or a list such as 0,1,5.")
+        seeds = [int(part) for part in text.split(",") if part] if "," in text else range(max(1, int(text)))
+    if not 0 < len(seeds) <= _MOST_SEEDS:
+        raise UsageError(f"A comparison takes 1 to {_MOST_SEEDS} seeds. For one given seed, end with a comma, as in 7,")
+    return list(dict.fromkeys(seeds))
+
+
+@dataclass(frozen=True)
+class Site:
+    """A run, and the seed of the defences in it. With a `job`, the run is made if it is not there."""
+
+    path: Path
+    seed: int | None = None  # None is the run's own
+    job: Mapping[str, Any] | None = None
+
+    def flags(self) -> list[Any]:
+        seeds = [] if self.seed is None else ["--seeds", f"{self.seed},"]
+        if self.job is None:
+            return ["--run", self.path, *seeds]
+        size = ["--size", self.job["size"]] if self.job["size"] else []
+        return ["--data", self.job["data"], "--classifier", self.job["classifier"], *size, *seeds]
+
+
+def new_sites(
+    root: Path,
+    datasets: Sequence[str | Path],
+    backbones: Sequence[str],
+    size: str | None,
+    seeds: Sequence[int],
+    common: Mapping[str, Any],
+) -> list[Site]:
+    """Their folders follow from their settings, so that every command with those settings finds them."""
+    settings = {key: str(value) for key, value in common.items() if key in setting_types(TrainingSettings)}
+    changed(TrainingSettings(), settings)
+    if size is not None:
+        choose("size", size, dict.fromkeys(classifiers.SIZES))
+    sites = []
+    for data, backbone, seed in product(datasets, backbones, seeds):
+        if not (is_own := factory.is_own(backbone)):
+            choose("classifier", backbone, classifiers.CLASSIFIERS)
+        source = Path(data).expanduser()
+        job = {
+            "data": str(source.resolve()) if source.exists() else str(data),
+            "classifier": factory.resolved(backbone) if is_own else backbone,
+            "size": None if is_own else size,
+            "settings": settings,
+        }
+        title = re.sub(r"[^\w-]+", "-", f"{Path(backbone).name}-{Path(str(job['data'])).name}")[:80]
+        sites.append(Site(root / f"compare-{title}-{digest(job)[:6]}-seed{seed}", seed, job))
+    return list({site.path: site for site in sites}.values())
+
+
+def stored_sites(runs: Sequence[Run], seeds: Sequence[int] | None) -> list[Site]:
+    return [Site(run.path, seed) for run in runs for seed in seeds or [None]]  # type: ignore[list-item]
+
+
+def commands(
+    sites: Sequence[Site], entries: Sequence[Entry], common: Mapping[str, Any], flags: Sequence[Any]
+) -> list[str]:
+    """One for each run and defence. Whichever first needs a victim trains it, while the others wait."""
+    lines = []
+    for site, entry in product(sites, entries or [Entry(VICTIM, VICTIM)]):
+        known = dict(site.job["settings"]) if site.job else {}
+        for stage in kinds.stages(entry.text):
+            if kinds.exists(stage):
+                known |= entry.settings(common, stage)
+        settings = [word for key, value in known.items() for word in ("--set", f"{key}={value}")]
+        words = ["skelbbc", "compare", entry.word(), *site.flags(), *settings, *flags]
+        lines.append(shlex.join(map(str, words)))
+    return lines

@@ -1,0 +1,150 @@
+"""A comparison's tables: as strings for the terminal, and as CSV, Markdown and LaTeX."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from skelbbc.core.errors import choose
+from skelbbc.core.progress import duration
+from skelbbc.viz import sheets
+from skelbbc.viz.sheets import Sheet, one_line
+from skelbbc.viz.tables import display_unit, rounded, span
+
+Document = Mapping[str, Any]
+
+_ATTACKS = {"fgsm": "FGSM", "ce": "APGD-CE", "apgd": "APGD", "gradient-free": "Scores only"}
+_REJECTION = {"robust_error": "RErr", "tpr": "TPR", "fpr": "FPR", "noise_rejected": "Noise rejected"}
+
+
+def tables(document: Document) -> list[Sheet]:
+    """For each dataset and backbone, the main table and the one by attack."""
+    return [sheet for table in document["tables"] for sheet in (_main(document, table), _by_attack(document, table))]
+
+
+def render(document: Document, format: str) -> str:
+    if choose("table format", format, sheets.SUFFIXES) == "csv":
+        return sheets.csv_text([_fields(document, table, row) for table in document["tables"] for row in table["rows"]])
+    return (sheets.markdown if format == "markdown" else sheets.latex)(tables(document))
+
+
+def write(folder: Path, document: Document) -> dict[str, Path]:
+    return sheets.write(folder / "comparison", lambda format: render(document, format))
+
+
+def _share(found: Document | None) -> str:
+    if found is None:
+        return "-"
+    return f"{found['mean']:.1%}" + ("" if found["deviation"] is None else f" ± {100 * found['deviation']:.1f}")
+
+
+def _mean(found: Document | None) -> float | None:
+    return None if found is None else float(found["mean"])
+
+
+def _chance(value: float | None) -> str:
+    return "-" if value is None else "<0.001" if value < 0.001 else f"{value:.2g}"
+
+
+def _scope(document: Document, table: Document) -> str:
+    details = [table["size"], table["epochs"] and f"{table['epochs']} epochs"]
+    model = ", ".join([table["classifier"], *filter(None, details)])
+    split = "validation" if document["split"] == "val" else document["split"]
+    clips = f"{table['count']:,} {split} clips of {table['data']}{' (synthetic motion)' * table['synthetic']}"
+    return one_line(f"{model}: {table['threat']['text']}, {document['suite']} suite, on {clips}")
+
+
+def _remark(row: Document, table: Document, against: str) -> str:
+    verdict = row["paired"] and row["paired"]["verdict"]
+    words: list[Any] = [
+        "unreliable" if not row["reliable"] and verdict != "no better" else verdict and f"{verdict} than {against}",
+        row["trained_at"] not in (None, table["threat"]["text"]) and f"trained at {row['trained_at']}",
+        row["diverged"] and "diverged with seed " + ", ".join(str(each["seed"]) for each in row["diverged"]),
+    ]
+    return one_line("; ".join(filter(None, words)))
+
+
+def _main(document: Document, table: Document) -> Sheet:
+    rows, (unit, factor) = table["rows"], display_unit(table)
+    protocol = list(dict.fromkeys(name for row in rows for name in row["published"]))
+    several = any(len(row["seeds"]) > 1 for row in rows)
+    tests = {"p_clips": "p (clips)", "p_seeds": "p (seeds)"} if several else {"p_clips": "p"}
+
+    def published(row: Document, name: str) -> str:
+        shift = rounded(_mean(row["published_shift"].get(name)), 2, factor)
+        return f"{_share(row['published'][name])} ({shift})" if row["published"].get(name) else "-"
+
+    def cells(row: Document) -> list[str]:
+        seconds, ratio, interval = (
+            _mean(row["training_seconds"]),
+            _mean(row["inference_ratio"]),
+            span(row["robust_interval"]),
+        )
+        return [
+            one_line(row["name"]),
+            *[str(len(row["seeds"]))] * several,
+            _share(row["clean_accuracy"]),
+            *(published(row, name) for name in protocol),
+            _share(row["robust_accuracy"]) + f" ({interval})" * bool(interval),
+            "-" if seconds is None else duration(seconds),
+            "-" if ratio is None else f"{ratio:.1f}×",
+            *(_chance((row["paired"] or {}).get(key)) for key in tests),
+            _remark(row, table, document["against"]),
+        ]
+
+    header = ["Model", *["Seeds"] * several, "Clean", *(f"{name.upper()} ({unit})" for name in protocol), "Worst case"]
+    victim = rounded(_mean(rows[0]["inference_seconds"]), 2, 1000)
+    notes = [
+        f"{', '.join(map(str.upper, protocol))}: as published, with no budget; the mean joint shift is in brackets."
+        * bool(protocol),
+        "Worst case: correct under every attack"
+        + ("; ± is the deviation over seeds." if several else ", with its 95% interval."),
+        f"Training: the defence's own. Inference: as a multiple of the victim's {victim} ms for a clip.",
+        f"p: the worst case against {document['against']}, by a sign test over clips"
+        + ", and a paired t-test over seeds" * several
+        + ". A verdict needs p below 0.05.",
+        "Unreliable: no attack got around an alarm, so the true worst case may be far lower."
+        * (not all(row["reliable"] for row in rows)),
+    ]
+    header += ["Training", "Inference", *tests.values(), "Verdict"]
+    return Sheet(f"{_scope(document, table)}.", header, list(map(cells, rows)), list(filter(None, notes)))
+
+
+def _by_attack(document: Document, table: Document) -> Sheet:
+    rows = table["rows"]
+    full = document["suite"] != "quick"  # where Square meets only the clips that stand
+    attacks = [
+        name for name in _ATTACKS if any(row["attacks"].get(name) for row in rows) and (full or name != "gradient-free")
+    ]
+    cells = [
+        [
+            one_line(row["name"]),
+            *(_share(row["attacks"].get(name)) for name in attacks),
+            *(_share(row["rejection"].get(key)) for key in _REJECTION),
+            rounded(_mean(row["rejection"].get("auroc")), 2),
+        ]
+        for row in rows
+    ]
+    header = ["Model", *(_ATTACKS[name] for name in attacks), *_REJECTION.values(), "AUROC"]
+    note = (
+        "RErr: the error under attack among the accepted clips, at the threshold that accepts 99% of validation clips."
+    )
+    return Sheet(f"Single attacks, and rejection. {_scope(document, table)}.", header, cells, [note])
+
+
+def _fields(document: Document, table: Document, row: Document) -> dict[str, Any]:
+    fields = {"model": row["name"], **{key: table[key] for key in ("classifier", "size", "data", "synthetic", "count")}}
+    fields |= {"threat": table["threat"]["text"], **{key: document[key] for key in ("suite", "split", "against")}}
+    spreads = {
+        key: row[key]
+        for key in ("clean_accuracy", "robust_accuracy", "training_seconds", "inference_seconds", "inference_ratio")
+    }
+    for part in ("published", "published_shift", "attacks", "rejection"):
+        spreads |= {f"{part}_{name}": found for name, found in row[part].items()}
+    for key, found in spreads.items():
+        fields |= {key: _mean(found), f"{key}_deviation": found and found["deviation"]}
+    fields |= {key: (row["paired"] or {}).get(key) for key in ("gain", "p_clips", "p_seeds", "verdict")}
+    return fields | {
+        "seeds": len(row["seeds"]),
+        "diverged": len(row["diverged"]),
+        **{key: row[key] for key in ("reliable", "trained_at")},
+    }
