@@ -29,7 +29,7 @@ _HEADS = _AROUND, options.iterations, options.heads, options.batch_size
 _TRANSITION = click.option("--transition", metavar="power|exponential", help="Of the soft label.  [default: power]")
 
 
-def _attack(steps: int) -> tuple[Flag, ...]:
+def _attack(steps: int | str) -> tuple[Flag, ...]:
     return (
         click.option("--eps", metavar="SIZE", help="The budget to train at.  [default: 10mm]"),
         click.option("--norm", metavar="linf|l2|l1|l0", help="Its norm.  [default: linf]"),
@@ -81,7 +81,7 @@ _DEFENSES: dict[str, tuple[str, tuple[Flag, ...]]] = {
         (*_VOTES, _EPOCHS, options.batch_size),
     ),
 }
-_OWN = "Your own defence.", (_AROUND, *_attack(3)[:2], _EPOCHS, options.batch_size)
+_OWN = "Your own defence.", (_AROUND, *_attack("its own"), _EPOCHS, options.batch_size)
 
 
 def _command(kind: str, summary: str, flags: tuple[Flag, ...]) -> click.Command:

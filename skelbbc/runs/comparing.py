@@ -27,7 +27,7 @@ from skelbbc.runs.lineup import Entry, Site
 from skelbbc.runs.models import load_model, pick_device
 from skelbbc.runs.tabulating import Cell, tabulate
 from skelbbc.runs.training import train
-from skelbbc.training.loop import Diverged
+from skelbbc.training.divergence import Diverged
 from skelbbc.viz import comparison
 
 _SEEDED = re.compile(r"\.seed\d+$")
@@ -44,6 +44,7 @@ def compare(
     settings: Mapping[str, object] | None = None,
     against: str = VICTIM,
     suite: str = "standard",
+    published: bool = True,
     eps: str | None = None,
     norm: str = "linf",
     on: str = "test",
@@ -60,7 +61,7 @@ def compare(
         lineup.parse_entries(_listed(defenses)),
         dict(settings or {}),
     )
-    plan = plan if plan.published else replace(plan, published=True, protocol=("smart",))
+    plan = replace(plan, published=published, protocol=plan.protocol if plan.published else ("smart",))
     if (classifiers or size) and not data:
         raise UsageError("--classifier and --size are for new runs, so they need --data.")
     if out is not None and any(path.is_file() for path in (Path(out), *Path(out).parents)):
@@ -79,6 +80,7 @@ def compare(
     if dry_run:
         flags = {"suite": suite, "eps": eps, "norm": norm, "on": on, "limit": limit, "out": out}
         words = _flags(flags | {"batch-size": batch_size, "device": device}) + ["--allow-code"] * allow_code
+        words += ["--no-published"] * (not published)
         rows = entries if defenses or data else [Entry(name, name) for name in sorted(held - {VICTIM})]
         return {"commands": lineup.commands(sites, rows, common, words)}
 
@@ -90,7 +92,10 @@ def compare(
             fitter = _Fitter(run, run.job["seed"] if site.seed is None else site.seed, threat | common, device)
             store = run.shared_data()
             examples, ball = choosing.pick_examples(run, store, on, limit), store.domain.threat(norm, eps)
-            for entry in [Entry(VICTIM, VICTIM), *(entries if defenses or data else fitter.held(site.seed is None))]:
+            rows = entries if defenses or data else fitter.held(site.seed is None)
+            for entry in rows:
+                fitter.check(entry)
+            for entry in [Entry(VICTIM, VICTIM), *rows]:
                 cell = Cell(run, _SEEDED.sub("", entry.name), fitter.seed)
                 try:
                     folder = run.model(fitter.fitted(entry))
@@ -168,6 +173,13 @@ class _Fitter:
         if not every_seed:
             names = [_SEEDED.sub("", name) for name in names if _SEEDED.sub("", name) + self.suffix == name]
         return [Entry(name, name) for name in names]
+
+    def check(self, entry: Entry) -> None:
+        """Refuse a name or a value now, and not once the rows above it are trained."""
+        self.run.model(entry.name + self.suffix)
+        if kinds.exists(last := kinds.stages(entry.text)[-1]):
+            settings = entry.settings(self.common)
+            kinds.check_values(last, self.run.problem.domain, settings.pop("recipe", "paper"), settings)
 
     def fitted(self, entry: Entry, inner: bool = False) -> str:
         """A model that is only named, and that the run holds, is taken as it is."""

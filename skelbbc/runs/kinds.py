@@ -110,6 +110,16 @@ def retraining_values(
     return {"training": values_of(training), "method": values_of(method), **described}
 
 
+def check_values(name: str, domain: Domain, recipe: str, settings: Mapping[str, Any]) -> None:
+    with plugins.guarded(name):
+        if issubclass(kind := find(name), Retraining):
+            retraining_values(kind, domain, {}, settings)
+        else:
+            values = defense_values(kind, recipe, settings)
+            if name in DEFENSES:  # a user's own may look into its victim
+                build_defense(kind, nn.Identity(), domain, values)
+
+
 def build_method(kind: type[Retraining], domain: Domain, values: Mapping[str, Any]) -> Retraining:
     ball = dict(values.get("threat", {}))
     threat = {"threat": THREATS[ball.pop("norm")](**ball)} if ball else {}

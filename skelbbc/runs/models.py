@@ -26,7 +26,8 @@ from skelbbc.defenses import DEFENSES, Retraining
 from skelbbc.evaluation.subject import Subject
 from skelbbc.runs import kinds, victims
 from skelbbc.runs.folder import VICTIM, ModelFolder, Run
-from skelbbc.training.loop import Diverged, seeded
+from skelbbc.training.divergence import Diverged
+from skelbbc.training.loop import seeded
 
 Fitted = tuple[nn.Module, Weights, dict[str, Any]]  # a model, the weights to keep, and notes on its training
 

@@ -27,7 +27,8 @@ from skelbbc.runs.defending import fit_defense, plan_defense
 from skelbbc.runs.folder import VICTIM, Run, list_runs
 from skelbbc.runs.models import Fitted, add_model, clean_report, pick_device
 from skelbbc.training import TrainingSettings, train_classifier
-from skelbbc.training.loop import Diverged, seeded
+from skelbbc.training.divergence import Diverged
+from skelbbc.training.loop import seeded
 
 _CPU = torch.device("cpu")
 

@@ -17,11 +17,12 @@ from torch import Tensor, nn
 
 from skelbbc.core import parallel
 from skelbbc.core.checkpoint import Checkpoint
-from skelbbc.core.errors import DataError, SkelbbcError
+from skelbbc.core.errors import DataError
 from skelbbc.core.examples import Batch, Examples
 from skelbbc.core.models import device_of
 from skelbbc.core.progress import log, track
 from skelbbc.core.weights import differences, first_of
+from skelbbc.training.divergence import Diverged, WayBack
 
 Update = Tensor | Iterator[Tensor]
 """A loss that every process computes alike; or this process's parts of one, whose gradients are accumulated."""
@@ -125,11 +126,14 @@ def fit(
     scaler = torch.GradScaler(device.type, enabled=scale_losses)
     done = 0
     best: dict[str, Any] = {"score": -math.inf, "step": schedule.steps}
-    good: dict[str, Any] | None = None
+    way_back = WayBack()
 
     def state() -> dict[str, Any]:
         parts = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "objective": objective.state}
         return {"step": done, "best": best, "scaler": scaler.state_dict(), **parts}
+
+    def resumable() -> dict[str, Any]:
+        return state() | {"way_back": vars(way_back) if objective.recovers else {}}
 
     def restore(saved: dict[str, Any]) -> None:
         nonlocal done, best
@@ -140,22 +144,21 @@ def fit(
         objective.state = {name: value.to(device) for name, value in saved["objective"].items()}
 
     def go_back(cause: str) -> None:
-        if good is None or (changes := objective.recover()) is None:
-            if good is None or not good["step"] or checkpoint is None:
-                raise Diverged(f"{cause}. Lower the learning rate.")
-            saver.save(good)
-            raise Diverged(
-                f"{cause}. Lower the learning rate. {checkpoint} keeps step {good['step']}, the last good one."
-            )
-        log.warning("%s. Going back to step %d, to go on with more caution.", cause, good["step"])
-        good["objective"] |= changes
-        restore(copy.deepcopy(good))
+        if way_back.good and (changes := objective.recover()) is not None:
+            restore(way_back.after(done, changes))
+            log.warning("%s. Going back to step %d, to go on with more caution.", cause, done)
+            return
+        message = f"{cause}. Lower the learning rate."
+        if checkpoint is not None and way_back.good.get("step"):
+            saver.save(resumable() | way_back.good)
+            message += f" {checkpoint} keeps step {way_back.good['step']}, the last good one."
+        raise Diverged(message)
 
     if saved := saver.load():
         if faults := differences(saved["model"], model.state_dict()):
             raise DataError(f"{checkpoint}: this is another model's: {first_of(faults)}. Delete it to start again.")
         restore(saved)
-        good = saved.get("good")
+        way_back = WayBack(**saved.get("way_back", {}))
         log.info("%s: resuming after step %d of %d", title, done, schedule.steps)
 
     def read(step: int) -> Batch:
@@ -170,8 +173,8 @@ def fit(
             if schedule.rate is not None:
                 for group in optimizer.param_groups:
                     group["lr"] = objective.rate(schedule.rate(done / schedule.steps))
-            noted = good is None or done % min(schedule.validate_every, _SNAPSHOT_EVERY) == 0
-            before = copy.deepcopy(state()) if noted else good
+            noted = not way_back.good or done % min(schedule.validate_every, _SNAPSHOT_EVERY) == 0
+            before = copy.deepcopy(state()) if noted else way_back.good
             with seeded(device, seed, 1, done):
                 for update in objective.losses(model, batch.to(device)):
                     loss = _apply(update, model, objective, optimizer, scaler)
@@ -181,14 +184,14 @@ def fit(
                 go_back(f"{title} diverged at step {done}: the loss is {last:.3g}")
                 batch = read(done)
                 continue
-            good = before
+            way_back.keep(before, objective.recovers)
             due = done % schedule.validate_every == 0 or done == schedule.steps
             if due:
                 parallel.follow(model.buffers())  # each process has BatchNorm statistics of its own
             if score is not None and due and (now := score()) >= best["score"]:
                 best = {"score": now, "step": done, "model": copy.deepcopy(model.state_dict())}
             report(done, f"loss {last:.3f}")
-            saver.offer(lambda: state() | {"good": good if objective.recovers else None})  # noqa: B023
+            saver.offer(resumable)
     if "model" in best:
         model.load_state_dict(best["model"])
     model.eval().zero_grad()
@@ -212,7 +215,3 @@ def _apply(
     scaler.step(optimizer)
     scaler.update()
     return share * loss
-
-
-class Diverged(SkelbbcError):
-    """Training reached a loss that is not sound. Resuming would reach it again."""
