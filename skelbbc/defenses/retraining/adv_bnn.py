@@ -58,8 +58,8 @@ class AdvBNN(Adversarial):
     positive = "prior", "deviation", "draws"
 
     prior: float = 0.08
-    deviation: float = 0.08  # at the start
-    alpha: float = 1.0  # the weight of the prior
+    deviation: float = 0.01  # at the start; published: 0.08
+    alpha: float = 0.01  # the weight of the prior; published: 1
     draws: int = 50  # in each prediction
 
     def network(self, model: nn.Module, another: Factory) -> Variational:
