@@ -11,12 +11,15 @@ import torch
 from commands import call, document
 from motion_files import write
 from scipy import stats
+from toys import linear
 
 from skelbbc import runs
 from skelbbc.cli.defend import defend as defend_group
-from skelbbc.defenses import DEFENSES
+from skelbbc.core.examples import TensorExamples
+from skelbbc.defenses import AAA, DEFENSES, InputNoise
 from skelbbc.evaluation import SUITES, Suite, stress
 from skelbbc.evaluation.comparison import paired, spread
+from skelbbc.evaluation.subject import Subject
 from skelbbc.runs import kinds, lineup
 
 NET = """
@@ -128,11 +131,45 @@ def test_ccat_rejects_in_predict_without_an_evaluation(run, clip_folder, write_m
     assert found[0]["rejected"] and not all(each["rejected"] for each in found)
 
 
-def test_a_stack_makes_its_inner_model_first_and_noise_is_not_exported(run):
-    call("defend", "flip+noise", CODE, "--sigma", "1mm")
-    call("defend", "aaa", "--model", "flip", CODE)
-    assert [record(run / name)["parent"] for name in ("flip", "flip+noise", "flip+aaa")] == ["victim", "flip", "flip"]
-    assert "randomised" in call("export", CODE, "--model", "flip+noise", status=2).stderr
+def test_a_stack_makes_its_inner_model_first_and_hides_neither_noise_nor_rejection(run):
+    call("defend", "own.py:Centred+noise", CODE, "--sigma", "1mm")
+    call("defend", "flip", "--model", "centred", CODE)
+    parents = [record(run / name)["parent"] for name in ("centred", "centred+noise", "centred+flip")]
+    assert parents == ["victim", "centred", "centred"]
+    assert "randomised" in call("export", CODE, "--model", "centred+noise", status=2).stderr
+    for inner in ("centred+noise", "centred+flip"):
+        assert "must come last" in call("defend", "aaa", "--model", inner, CODE, status=2).stderr
+
+    call("defend", "ccat", CODE, "--epochs", 30, "--steps", 1)
+    assert document("defend", "ccat+aaa", CODE)["models"]["ccat+aaa"]["threshold"] is not None
+
+
+def test_only_a_stack_that_keeps_its_victims_labels_is_attacked_through_it(domain, clips):
+    examples, victim = TensorExamples(clips, torch.zeros(24).long()), linear(2)
+    for inner, keeps in ((victim, True), (AAA(victim, domain), True), (InputNoise(victim, domain), False)):
+        assert Subject(AAA(inner, domain), examples, 0, 32).keeps_labels == keeps
+
+
+def test_a_held_model_never_stands_in_for_another_and_an_edit_is_noticed(run):
+    call("defend", "own.py:Gentle", CODE, "--epochs", 1, "--name", "mart")
+    for row in ("mart", "own.py:Gentle,name=mart,beta=2"):
+        assert "name=other" in call("compare", "aaa", row, CODE, status=2).stderr
+    assert not (run / "aaa").exists()
+
+    write(Path("own.py"), OWN + "# edited")
+    assert "has changed" in call("defend", "own.py:Gentle", CODE, "--epochs", 1, "--name", "mart").stderr
+
+
+def test_a_dry_run_lists_what_each_run_holds_and_imports_no_name_from_it(run):
+    bare = shutil.copytree(run, "bare")
+    call("defend", "aaa", CODE, "--name", "kept")
+    lines = call("compare", "--run", run, "--run", bare, "--dry-run").stdout.splitlines()
+    assert lines == [f"skelbbc compare kept --run {run}", "skelbbc compare victim --run bare"]
+
+    shutil.copytree(run / "kept", run / "marker:X")
+    write(Path("marker.py"), "open('imported', 'w')")
+    call("compare", "--dry-run", status=2)
+    assert not Path("imported").exists()
 
 
 def test_own_defences_are_imported_only_when_named_or_allowed(run, trained):
@@ -242,6 +279,10 @@ def test_seeds_on_one_run_share_its_victim(run):
         ("compare trades,name=a mart,name=a", "Two rows"),
         ("compare trades mart,name=../a", "cannot be named"),
         ("compare --data compared --classifier stgnc", "Did you mean 'stgcn'"),
+        ("compare bbc+flip,name=bbc", "a model that it needs"),
+        ("compare trades,name=victim", "a model that it needs"),
+        ("compare mart,beta=x --data compared --dry-run", "must be a number"),
+        ("compare --data nothing --dry-run", "neither a dataset"),
         ("defend bbc+trades", "cannot go around"),
         ("defend noise --sigma 0mm", "above 0"),
         ("defend noise --model gone", "Unknown model"),

@@ -57,7 +57,7 @@ def _show(document: Document, form: str | None) -> None:
 @click.option("--norm", metavar="linf|l2|l1|l0", help="Its norm.  [default: linf]")
 @options.on
 @options.limit
-@click.option("--dry-run", is_flag=True, help="Print an independent command for each run and defence, and do nothing.")
+@click.option("--dry-run", is_flag=True, help="Print an independent command for each run and defence; train nothing.")
 @click.option("--format", "form", type=click.Choice(["csv", "markdown", "latex"]), help="Print only the tables, so.")
 @click.option("--out", type=options.PATH, help="The folder for the tables and new runs.  [default: the run, or ./runs]")
 @options.allow_code

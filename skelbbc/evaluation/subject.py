@@ -67,8 +67,9 @@ class Subject:
     def __init__(self, model: nn.Module, examples: Examples, seed: int, batch_size: int) -> None:
         self.seed, self.batch_size, self.device = seed, batch_size, device_of(model)
         self.model, self.victim = freeze(model, fold=False), None
-        self.keeps_labels = isinstance(model, Defense) and model.keeps_labels
+        self.keeps_labels = isinstance(model, Defense)  # those of `victim`
         while isinstance(model, Defense):
+            self.keeps_labels &= model.keeps_labels
             self.victim = model = model.victim
         sample = examples.limit(batch_size)
         batch, streams = next(sample.batches(batch_size)).to(self.device), Streams.of(sample.ids, seed, self.device)

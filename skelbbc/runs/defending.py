@@ -8,6 +8,7 @@ import torch
 
 from skelbbc.core import parallel, plugins
 from skelbbc.core.errors import UsageError
+from skelbbc.core.models import is_randomized
 from skelbbc.core.progress import log
 from skelbbc.datasets import Store
 from skelbbc.defenses import Defense
@@ -31,6 +32,10 @@ def fit_defense(run: Run, store: Store, name: str, plan: dict[str, Any], device:
     kind: Any = kinds.find(plan["kind"])
     if kind.needs_gradients:
         require_gradients(victim)
+    if plan["parent"] != VICTIM and (_scores_itself(type(victim)) or (is_randomized(victim) and not kind.randomized)):
+        raise UsageError(
+            f"{name} would hide the noise or the rejection score of {plan['parent']}, which must come last."
+        )
     with plugins.guarded(plan["kind"]), seeded(torch.device("cpu"), seed, 0):
         defended = kinds.build_defense(kind, victim, store.domain, plan["settings"]).to(pick_device(device))
 
@@ -39,8 +44,12 @@ def fit_defense(run: Run, store: Store, name: str, plan: dict[str, Any], device:
             defended.fit(store.split("train"), store.split("val"), seed=seed, checkpoint=folder.checkpoint)
             return defended.eval(), defended.weights(), getattr(defended, "summary", {})
 
-    rejects = kind.rejects or kind.rejection_score is not Defense.rejection_score
+    rejects = kind.rejects or _scores_itself(kind) or run.model(plan["parent"]).read().get("rejects", False)
     add_model(folder, plan, store, fit, plan["settings"].get("batch_size", run.job["batch_size"]), rejects=rejects)
+
+
+def _scores_itself(kind: type) -> bool:
+    return issubclass(kind, Defense) and kind.rejection_score is not Defense.rejection_score
 
 
 def defend(

@@ -22,6 +22,7 @@ from skelbbc.core.files import atomic
 from skelbbc.core.models import freeze, is_randomized
 from skelbbc.core.progress import log
 from skelbbc.core.rejection import Rejecting, acceptance
+from skelbbc.defenses import FlipDetection
 from skelbbc.runs.folder import VICTIM, Run
 from skelbbc.runs.models import load_model
 
@@ -81,6 +82,8 @@ def export(
         standalone, order, feed, about = _standalone(original, run)
     classes = [run.record["data"]["classes"][label] for label in order.tolist()]
     if (threshold := folder.read().get("threshold") if reject else None) is not None:
+        if isinstance(original, FlipDetection) and not torch.equal(feed(batch), batch.inputs):
+            raise UsageError(f"{folder.path}: its noise does not fit your model's own input. Give --no-reject.")
         standalone, classes = Rejecting(standalone, threshold, original).eval(), [*classes, "rejected"]
     about |= {"shape": [None, *feed(batch).shape[1:]], "classes": classes, "output": "logits", "threshold": threshold}
 
@@ -136,7 +139,8 @@ def _standalone(model: nn.Module, run: Run) -> tuple[nn.Module, Tensor, Callable
         with beside(batch.extras):
             return own.feed(batch.inputs)
 
-    own.takes_own_input = True
+    for part in (part for part in model.modules() if isinstance(part, OwnModel)):
+        part.takes_own_input = True
     about["joints"] = [about["joints"][joint] for joint in own.coordinates.order.tolist()]
     about |= {
         "layout": own.layout.replace("pyg", "NMTVC"),

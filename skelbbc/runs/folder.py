@@ -24,6 +24,12 @@ VICTIM = "victim"
 _RENDERS = "renders"
 
 
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w+.-]{0,63}", name) or name.lower() in (_RENDERS, "run.json"):
+        raise UsageError(f"A model cannot be named '{name}'. Use up to 64 letters, digits and + - _ signs.")
+    return name
+
+
 @dataclass(frozen=True)
 class ModelFolder:
     """One model of a run. Its record is written when fitting starts, and gains `finished` when the weights are in."""
@@ -155,9 +161,7 @@ class Run:
         return Run(path, allow_code=self._allowed)
 
     def model(self, name: str) -> ModelFolder:
-        if not re.fullmatch(r"\w[\w+.-]{0,63}", name) or name.lower() in (_RENDERS, "run.json"):
-            raise UsageError(f"A model cannot be named '{name}'. Use up to 64 letters, digits and + - _ signs.")
-        return ModelFolder(self.path / name)
+        return ModelFolder(self.path / check_name(name))
 
     def all_models(self) -> list[ModelFolder]:
         return [ModelFolder(record.parent) for record in sorted(self.path.glob("*/model.json"))]

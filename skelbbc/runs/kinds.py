@@ -24,10 +24,9 @@ _FROZEN = dataclasses.dataclass(frozen=True, kw_only=True)
 
 def stages(text: str) -> list[str]:
     """`jem+bbc` is `jem`, and then `bbc` around it. A file's name may hold a plus too."""
-    first, plus, rest = text.partition("+")
-    if not plus or Path(text.rpartition(":")[0]).expanduser().is_file():
-        return [text]
-    return [first, *stages(rest)]
+    place, colon, _ = text.partition(":")
+    plus = text.find("+", len(place) if colon and Path(place).expanduser().is_file() else 0)
+    return [text] if plus < 0 else [text[:plus], *stages(text[plus + 1 :])]
 
 
 def default_name(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -11,12 +11,13 @@ from typing import Any
 from skelbbc import classifiers
 from skelbbc.classifiers.own import factory
 from skelbbc.core import plugins
+from skelbbc.core.domain import Domain
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.files import digest
 from skelbbc.core.settings import changed, setting_types
 from skelbbc.defenses import DEFENSES, Retraining
 from skelbbc.runs import kinds
-from skelbbc.runs.folder import VICTIM, Run
+from skelbbc.runs.folder import VICTIM, Run, check_name
 from skelbbc.training import TrainingSettings
 
 _ABLATIONS = (
@@ -40,6 +41,7 @@ class Entry:
     text: str
     name: str
     own: Mapping[str, Any] = field(default_factory=dict)  # the settings given with it, and its `recipe`
+    stored: bool = False  # its name was found in a run, so it is never taken for code
 
     def settings(self, common: Mapping[str, Any], stage: str | None = None) -> dict[str, Any]:
         """Those of `common` that it has, under its own. An inner `stage` gets only the first."""
@@ -64,7 +66,11 @@ def parse_entries(words: Sequence[str]) -> list[Entry]:
     for word in (each for part in parts for each in GROUPS.get(part, [part])):
         text, *pairs = re.split(r",(?=[\w-]+=)", word)
         own = {key.replace("-", "_"): value for key, value in (pair.split("=", 1) for pair in pairs)}
-        name = own.pop("name", None) or _name(text, own)
+        name = check_name(own.pop("name", None) or _name(text, own))
+        stages = kinds.stages(text)
+        inner = {_name("+".join(stages[:count]), {}) for count in range(1, len(stages))}
+        if name in inner or (name.lower() == VICTIM and text != VICTIM):
+            raise UsageError(f"{text} cannot be named '{name}', as that is a model that it needs.")
         if entries.setdefault(name, entry := Entry(text, name, own)) != entry:
             raise UsageError(f"Two rows would be named '{name}'. Tell them apart, as in {text},name=other.")
     return [entry for entry in entries.values() if entry != Entry(VICTIM, VICTIM)]
@@ -84,6 +90,13 @@ def check_entries(entries: Sequence[Entry], common: Mapping[str, Any], held: set
         kinds.check_place(last, kinds.find(last), bool(inner))
     for key in common:
         choose("setting", key, known or {"none of these rows is trained here": None})
+
+
+def check_values(entries: Sequence[Entry], common: Mapping[str, Any], domain: Domain) -> None:
+    for entry in entries:
+        if kinds.exists(last := kinds.stages(entry.text)[-1]):
+            settings = entry.settings(common)
+            kinds.check_values(last, domain, settings.pop("recipe", "paper"), settings)
 
 
 def parse_seeds(seeds: str | int | Sequence[int]) -> list[int]:
@@ -146,17 +159,11 @@ def stored_sites(runs: Sequence[Run], seeds: Sequence[int] | None) -> list[Site]
     return [Site(run.path, seed) for run in runs for seed in seeds or [None]]  # type: ignore[list-item]
 
 
-def commands(
-    sites: Sequence[Site], entries: Sequence[Entry], common: Mapping[str, Any], flags: Sequence[Any]
-) -> list[str]:
-    """One for each run and defence. Whichever first needs a victim trains it, while the others wait."""
-    lines = []
-    for site, entry in product(sites, entries or [Entry(VICTIM, VICTIM)]):
+def commands(site: Site, entries: Sequence[Entry], common: Mapping[str, Any], flags: Sequence[Any]) -> Iterator[str]:
+    """One for each defence. Whichever first needs the victim trains it, while the others wait."""
+    for entry in entries or [Entry(VICTIM, VICTIM)]:
         known = dict(site.job["settings"]) if site.job else {}
-        for stage in kinds.stages(entry.text):
-            if kinds.exists(stage):
-                known |= entry.settings(common, stage)
+        for stage in filter(kinds.exists, () if entry.stored else kinds.stages(entry.text)):
+            known |= entry.settings(common, stage)
         settings = [word for key, value in known.items() for word in ("--set", f"{key}={value}")]
-        words = ["skelbbc", "compare", entry.word(), *site.flags(), *settings, *flags]
-        lines.append(shlex.join(map(str, words)))
-    return lines
+        yield shlex.join(map(str, ["skelbbc", "compare", entry.word(), *site.flags(), *settings, *flags]))

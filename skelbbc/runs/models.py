@@ -61,21 +61,26 @@ def add_model(
     Of several processes, all fit and the first writes. `notes` go into the weights' file. A model that `rejects` gets
     its threshold at once.
     """
-    record: dict[str, Any] = {**plan, "threshold": None, "finished": None, "seconds": 0.0}
+    record: dict[str, Any] = {**plan, "threshold": None, "finished": None, "seconds": 0.0, "rejects": rejects}
+    if folder.name != VICTIM and plugins.is_own(plan["kind"]):
+        record["code"] = plugins.source_hash(plan["kind"])
 
     def begin() -> bool:
         held.enter_context(locked(folder.path))
         if folder.record_file.exists():
             before = folder.read()
             differs = any(before.get(key) != value for key, value in plan.items())
-            if differs and not before.get("diverged"):
+            holds_work = folder.finished or (folder.checkpoint.exists() and not before.get("diverged"))
+            if differs and holds_work:
                 raise UsageError(
                     f"{folder.path}: the run has a model of this name with other settings. Give this one a --name."
                 )
+            if holds_work:
+                warn_if_edited(folder)
             if folder.finished:
                 log.info("%s is already fitted with these settings.", folder.path)
                 return False
-            if folder.checkpoint.exists() and differs:
+            if folder.checkpoint.exists() and not holds_work and (differs or before.get("code") != record.get("code")):
                 folder.checkpoint.replace(folder.path / "diverged.pt")
             elif folder.checkpoint.exists() and "started" in before:  # the work that it holds counts too
                 record["seconds"] = before["seconds"] + max(0, folder.checkpoint.stat().st_mtime - before["started"])
@@ -108,6 +113,15 @@ def add_model(
             parallel.lead(partial(give_up, str(error)))
             raise
         parallel.lead(finish)
+
+
+def warn_if_edited(folder: ModelFolder) -> None:
+    """It only reads the file of a user's own defence."""
+    record = folder.read()
+    if "code" in record and plugins.source_hash(record["kind"]) not in (record["code"], ""):
+        log.warning(
+            "%s: its file has changed since it was trained. To train it anew, give it another name.", folder.path
+        )
 
 
 def _threshold(model: nn.Module, val: Examples, seed: int, batch_size: int) -> dict[str, float]:

@@ -20,6 +20,17 @@ from skelbbc.training.loop import seeded
 _SMALLER = {"full": "small", "small": "tiny"}
 
 
+def plan_retraining(
+    run: Run, store: Store, name: str, kind: type[Retraining], settings: Mapping[str, Any], seed: int, device: str
+) -> dict[str, Any]:
+    usual = run.job["training"] or victims.training(
+        run.classifier, run.job["size"], None, {}, store, pick_device(device)
+    )
+    with plugins.guarded(name):
+        values = kinds.retraining_values(kind, store.domain, usual, settings)
+    return {"kind": name, "parent": None, "seed": seed, "settings": run.job["victim"] | values}
+
+
 def retrain(
     run: Run,
     store: Store,
@@ -33,9 +44,7 @@ def retrain(
     """`settings` change the victim's training settings and the method's own, and give `eps`, `norm` and `reach`."""
     require_gradients(load_model(run, device=device))
     problem, chosen, architecture = run.problem, pick_device(device), run.job["victim"]
-    usual = run.job["training"] or victims.training(run.classifier, run.job["size"], None, {}, store, chosen)
-    with plugins.guarded(name):
-        values = kinds.retraining_values(kind, store.domain, usual, settings)
+    values = (plan := plan_retraining(run, store, name, kind, settings, seed, device))["settings"]
     method, training = kinds.build_method(kind, store.domain, values), TrainingSettings(**values["training"])
 
     def another(size: str | None = run.job["size"]) -> nn.Module:
@@ -54,5 +63,4 @@ def retrain(
             notes = {"steps": outcome.steps, "signature": signature, "plain": network is model}
             return method.deployed(network).eval(), (kept if network is model else network).state_dict(), notes
 
-    plan = {"kind": name, "parent": None, "seed": seed, "settings": architecture | values}
     add_model(folder, plan, store, fit, training.batch_size, rejects=kind.rejects)

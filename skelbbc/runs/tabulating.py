@@ -129,11 +129,13 @@ def _row(cells: list[Cell]) -> dict[str, Any]:
 
 
 def _trained_at(cell: Cell) -> str | None:
-    domain, settings = cell.run.problem.domain, cell.chain[0]["settings"]
-    if isinstance(ball := settings.get("threat"), dict):
-        return domain.format_threat(THREATS[ball["norm"]](**{key: ball[key] for key in ball if key != "norm"}))
-    if cell.chain[0]["kind"] in ("bbc-trades", "bbc-ccat"):
-        return domain.format_threat(domain.threat(settings["norm"], settings["eps"], settings["reach"]))
+    """The threat of the outermost stage that has one."""
+    domain = cell.run.problem.domain
+    for kind, settings in ((record["kind"], record["settings"]) for record in cell.chain):
+        if isinstance(ball := settings.get("threat"), dict):
+            return domain.format_threat(THREATS[ball["norm"]](**{key: ball[key] for key in ball if key != "norm"}))
+        if kind in ("bbc-trades", "bbc-ccat"):
+            return domain.format_threat(domain.threat(settings["norm"], settings["eps"], settings["reach"]))
     return None
 
 
