@@ -101,7 +101,7 @@ def evaluate(
         figures: dict[str, Any] = {"paper": stress.published_protocol(campaign)}
         campaign.earlier(storage.earlier)
         if threshold is not None:
-            rejection.attack_the_score(campaign, known)
+            rejection.attack_the_score(campaign, known, threshold)
         figures |= {"unseen": stress.unseen_threats(campaign), "distal": stress.distal_examples(campaign, threshold)}
         campaign.earlier(storage.evaluated)  # last, so that a repeated call finds the same
         adversaries = _typical(bench)

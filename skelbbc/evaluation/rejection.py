@@ -1,6 +1,6 @@
 """What a threshold on the model's confidence gains (Stutz, Hein and Schiele 2020), and how well it is calibrated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from skelbbc.core.rejection import own_score
 from skelbbc.core.streams import Streams
 from skelbbc.evaluation.suites import Campaign
 from skelbbc.evaluation.summary import share, wilson_interval
+
+_RIVALS = 3  # in a suite that has none of its own
 
 
 class _Scored(Defense):
@@ -36,7 +38,7 @@ class _AcceptedError(ConfidentError):
         return 10 * (losses.rank_margin(logits, labels, 1) + 0.1).relu() - logits.logsumexp(1)
 
 
-def attack_the_score(campaign: Campaign, held_out: Tensor) -> None:
+def attack_the_score(campaign: Campaign, held_out: Tensor, threshold: float) -> None:
     """Attacks that go on after the first error: towards confidence, and towards the model's own score if it has one."""
     bench, attack = campaign.bench, campaign.apgd(steps=campaign.suite.short)
     fallen = bench.correct & ~bench.standing  # what has no error has no confident one
@@ -44,6 +46,9 @@ def attack_the_score(campaign: Campaign, held_out: Tensor) -> None:
         campaign.run(
             "confident", "APGD on a wrong class's confidence", attack, fallen, goal=ConfidentError(), guide=guide
         )
+    if campaign.guides and (rivals := min(campaign.suite.rivals or _RIVALS, bench.subject.classes - 1)) > 1:
+        aimed, title = replace(attack, loss="targeted", restarts=rivals), f"APGD on {rivals} wrong classes' confidence"
+        campaign.run("confident-targeted", title, aimed, fallen & (bench.score < threshold), goal=ConfidentError())
     if bench.subject.scores_itself and None in campaign.guides:
         scored = _Scored(bench.subject.model, float(held_out.std(correction=0)) or 1.0)
         title = "APGD on the rejection score"
