@@ -315,9 +315,9 @@ def test_faults_change_only_those_who_are_present(clips, name):
 
 def test_an_accepted_error_is_found_in_a_class_that_is_not_the_nearest():
     def model(clips):
-        """The second class is near but never sure; the third is far, and sure at the edge of the budget."""
-        first, second = (clips[:, 0, 0, 0, axis] - 1 for axis in (0, 1))
-        return torch.stack([0 * first, -3 + 320 * first, -30 + 4000 * second], 1)
+        """The second class is near but never sure; the third is far, and sure at the other edge of the budget."""
+        shift = clips[:, 0, 0, 0, 0] - 1
+        return torch.stack([0 * shift, -3 + 320 * shift, -30 - 4000 * shift], 1)
 
     examples = TensorExamples(torch.ones(4, *TRAIN[0][0].shape), torch.zeros(4).long())
     found = skelbbc.evaluate(Wrapped(model), examples, DOMAIN, suite=Suite("few", 5, 5, 2, 1), val=examples).figures
