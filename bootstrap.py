@@ -29,7 +29,7 @@ def install(venv: Path, extras: str) -> Path:
     python = venv / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     recipe = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "setup.py"))
     stamp = venv / f"skelbbc-{extras}-{hashlib.sha256(recipe + bytes(ROOT)).hexdigest()[:12]}"
-    if stamp.exists():
+    if stamp.exists() or (extras == "test" and stamp.with_name(stamp.name.replace("test", "dev", 1)).exists()):
         return python
     print(f"Installing into {venv}", file=sys.stderr)
     pip = python, "-m", "pip", "install", "--quiet"
