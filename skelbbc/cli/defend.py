@@ -97,7 +97,7 @@ def _command(kind: str, summary: str, flags: tuple[Flag, ...]) -> click.Command:
     shared = options.settings, options.moved_data, options.own_code, options.fast_path, options.seed, options.device
     for flag in reversed([options.run, name, *flags, *shared, options.as_json]):
         flag(run)
-    return click.command(kind, help=summary)(run)
+    return click.command(kind, help=summary, short_help=summary)(run)
 
 
 class _Defenses(options.Group):
