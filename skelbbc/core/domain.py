@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.examples import Batch
@@ -19,6 +19,14 @@ Fault = Callable[[Tensor, Streams], Tensor]  # spoils a batch, as the world migh
 
 _BUDGETS = {"linf": 1, "l2": 20, "l1": 100}  # in multiples of the L∞ one
 _CHANGED_COORDINATES = 10
+
+
+class LocalThreat(NamedTuple):
+    """An attacker who is confined to a part of each example."""
+
+    title: str
+    restriction: Restriction
+    threat: Threat | None = None  # its own budget, if it has one
 
 
 class Distance(Protocol):
@@ -33,6 +41,8 @@ class Distance(Protocol):
 
 class Domain(ABC):
     """What training, samplers, defences and generic attacks may know about their inputs."""
+
+    noun: ClassVar[str] = "example"  # what messages call one input
 
     @property
     @abstractmethod
@@ -54,6 +64,12 @@ class Domain(ABC):
     @abstractmethod
     def distance(self, clean: Tensor, recipe: Recipe = "paper") -> Distance:
         """The perceptual distance from `clean`, in the form that a BBC recipe uses. Lengths count in `unit`s."""
+
+    def perceiving(self, network: str, victim: nn.Module) -> tuple["Domain", str | None]:
+        """This domain with the named network's features behind `distance`, and that network's full name."""
+        if network != "auto":
+            raise UsageError(f"The distance between {self.noun}s uses no network, so perception cannot be set.")
+        return self, None
 
     @abstractmethod
     def noise(self, like: Tensor) -> Tensor:
@@ -121,8 +137,8 @@ class Domain(ABC):
         """Natural faults by name, with their titles. `noise` is what a sensor adds."""
         return {}
 
-    def local_threats(self, shape: torch.Size) -> dict[str, tuple[str, Restriction]]:
-        """Parts of an example of this shape to which an attacker might be confined, by name, with their titles."""
+    def local_threats(self, shape: torch.Size) -> dict[str, LocalThreat]:
+        """Parts of an example of this shape to which an attacker might be confined, by name."""
         return {}
 
     @abstractmethod

@@ -40,8 +40,8 @@ def unseen_threats(campaign: Campaign) -> list[dict[str, Any]]:
         attack("larger", domain.format_threat(large), left, threat=large)
         for other in (domain.threat(norm) for norm in THREATS if norm != threat.norm):
             attack(other.norm, domain.format_threat(other), threat=other)
-        for name, (part, limits) in domain.local_threats(bench.examples[0][0].shape).items():
-            attack(name, f"{domain.format_threat(large)} on {part}", threat=large, restriction=limits)
+        for name, (part, limits, own) in domain.local_threats(bench.examples[0][0].shape).items():
+            attack(name, f"{domain.format_threat(own or large)} on {part}", threat=own or large, restriction=limits)
     return rows
 
 

@@ -4,16 +4,15 @@ import dataclasses
 import math
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
-from skelbbc.core.domain import Domain, Fault, Recipe
+from skelbbc.core.domain import Domain, Fault, LocalThreat, Recipe
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.examples import Batch
 from skelbbc.core.streams import Streams
-from skelbbc.core.threats import Restriction
 from skelbbc.motion import augment, faults, measures, parts
 from skelbbc.motion.distance import MotionDistance
 from skelbbc.motion.kinematics import presence
@@ -26,6 +25,8 @@ _SIZE_UNITS = {"m": {"mm": 1e-3, "cm": 1e-2, "m": 1.0}, "px": {"px": 1.0}}
 @dataclass(frozen=True)
 class MotionDomain(Domain):
     """Batches are float32 (clips, persons, frames, joints, axes), y up. An absent person is all zeros."""
+
+    noun: ClassVar[str] = "clip"
 
     skeleton: Skeleton
     body_height: float = 1.6  # from the lowest joint to the highest, in `units`
@@ -142,14 +143,14 @@ class MotionDomain(Domain):
     def faults(self) -> dict[str, tuple[str, Fault]]:
         return faults.catalogue(self.budget / 2, self.format_size(self.budget / 2))
 
-    def local_threats(self, shape: torch.Size) -> dict[str, tuple[str, Restriction]]:
+    def local_threats(self, shape: torch.Size) -> dict[str, LocalThreat]:
         found = {
-            limb: (f"the {limb.replace('_', ' ')} alone", MotionRestriction(self.skeleton, joints=joints))
+            limb: LocalThreat(f"the {limb.replace('_', ' ')} alone", MotionRestriction(self.skeleton, joints=joints))
             for limb, joints in parts.limbs(self.skeleton).items()
         }
         count = max(1, shape[1] // 12)
         middle = MotionRestriction(self.skeleton, frames=tuple(range(shape[1] // 2, shape[1] // 2 + count)))
-        return {**found, "frames": (f"{count} frames in the middle alone", middle)}
+        return {**found, "frames": LocalThreat(f"{count} frames in the middle alone", middle)}
 
     @property
     def display_unit(self) -> tuple[str, float]:

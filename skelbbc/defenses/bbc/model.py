@@ -97,7 +97,7 @@ class BayesianHeads(Defense):
         if outcome.score is not None and outcome.score < 0:
             advice = " Try a higher correction_penalty." * isinstance(settings, BBCSettings)
             log.warning("%s loses over a point of validation accuracy.%s", self.title, advice)
-        self.summary = asdict(outcome) | {"adversaries": objective.adversary_summary()}
+        self.summary |= asdict(outcome) | {"adversaries": objective.adversary_summary()}
         del self.summary["score"]
         self.eval()
         return self
@@ -127,4 +127,8 @@ class BBC(BayesianHeads):
     kind, title, Settings = "bbc", "BBC", BBCSettings
 
     def objective(self, heads: Heads, examples: int) -> BBCObjective:
-        return BBCObjective(freeze(self.victim), heads, self.domain, self.settings, examples)
+        domain, network = self.domain, None
+        if self.settings.adversary_weight:
+            domain, network = domain.perceiving(self.settings.perception, self.victim)
+        self.summary = {"perception": network} if network else {}
+        return BBCObjective(freeze(self.victim), heads, domain, self.settings, examples)

@@ -65,6 +65,7 @@ class BBCSettings(HeadSettings):
     adversary_noise: float = 1.0
     start_radius: float = 0.1
     distance: Recipe = "paper"
+    perception: str = "auto"  # where the distance compares a network's features: resnet18, victim or a weights file
     distance_weight: float = 4e5  # λ, large because the distance is a mean over all joints and frames
 
     # Guards against divergence. Terms 2 and 3 are unbounded as published.
