@@ -25,6 +25,7 @@ from skelbbc.datasets.pipelines import PIPELINES, pipeline_for, unmoved
 from skelbbc.datasets.reader import Reader, needed_beside
 from skelbbc.datasets.shaping import Poses, Shaper, complete
 from skelbbc.datasets.store import Clip, Store, padded
+from skelbbc.image import ImageDomain
 from skelbbc.motion import NTU, MotionDomain
 
 LONG = 1.5  # times the longest training clip
@@ -39,6 +40,13 @@ class Window:
 
 def preparation_of(store: Store) -> dict[str, Any]:
     """What `Preparation` needs beside the domain and the shape, as JSON data."""
+    if isinstance(store.domain, ImageDomain):
+        return {
+            "rules": store.description.rules,
+            "options": dict(store.description.options),
+            "source": {},
+            "has_scores": False,
+        }
     about, seconds = store.description, store.lengths / store.description.fps
     return {
         "rules": about.rules,

@@ -58,6 +58,17 @@ def refuse_damage(skipped: Iterable[dict[str, Any]]) -> None:
             raise DataError(f"{entry['source']}: {entry['reason']}")
 
 
+def report_damage(name: str, what: str, skipped: Sequence[dict[str, Any]], usable: int, strict: bool) -> None:
+    damaged = [entry for entry in skipped if entry["damaged"]]
+    if strict or (len(damaged) == 1 and not usable):
+        refuse_damage(damaged)
+    if not usable:
+        first = " The first: {source}: {reason}".format(**damaged[0]) if damaged else ""
+        raise DataError(f"None of the {len(skipped)} {what} of {name} can be used.{first}")
+    for entry in damaged[:_SHOWN]:
+        log.warning("Skipped %s: %s", entry["source"], entry["reason"])
+
+
 def build(
     plan: Plan[Any], path: Path, key: str, *, strict: bool = False, workers: int | None = None, keep: Path | None = None
 ) -> Store:
@@ -65,16 +76,25 @@ def build(
 
     A different store that is at `path` already goes to the folder `keep`, as runs may need it.
     """
-    work = path.with_name(f".{path.stem}.work")
-    with locked(work):
+
+    def make(work: Path) -> Store:
         for stale in work.glob("[!.]*"):
             if not stale.name.startswith(key):
                 stale.unlink()
         shards = [work / f"{key}-{start}" for start in range(0, len(plan.jobs), plan.per_shard)]
+        refuse_damage(plan.description.skipped if strict else ())
+        _fill(plan, shards, strict, workers)
+        return _gather(plan, shards, work / "store.h5", strict)
+
+    return staged(path, make, keep)
+
+
+def staged(path: Path, make: Callable[[Path], Store], keep: Path | None) -> Store:
+    """Make a store in a locked folder of its own, then move it to `path`."""
+    work = path.with_name(f".{path.stem}.work")
+    with locked(work):
         try:
-            refuse_damage(plan.description.skipped if strict else ())
-            _fill(plan, shards, strict, workers)
-            made = _gather(plan, shards, work / "store.h5", strict)
+            made = make(work)
         except DataError:
             shutil.rmtree(work)
             raise
@@ -172,14 +192,7 @@ def _gather(plan: Plan[Any], shards: list[Path], path: Path, strict: bool) -> St
         for clip in index["clips"]:
             rows.append((clip["label"], clip["subject"], clip["recording"] or clip["id"], clip["split"]))
             persons, padded = max(persons, clip["joints"][0]), padded or clip["joints"][1] < plan.frames
-    damaged = [entry for entry in skipped if entry["damaged"]]
-    if strict or (len(damaged) == 1 and not rows):
-        refuse_damage(damaged)
-    if not rows:
-        first = " The first: {source}: {reason}".format(**damaged[0]) if damaged else ""
-        raise DataError(f"None of the {len(skipped)} clips of {about.name} can be used.{first}")
-    for entry in damaged[:_SHOWN]:
-        log.warning("Skipped %s: %s", entry["source"], entry["reason"])
+    report_damage(about.name, "clips", skipped, len(rows), strict)
 
     splits, notes = plan.divide(Index(*map(np.array, zip(*rows, strict=True))))
     notes += [f"The {name} split is empty." for name in ("train", "test") if name not in splits]

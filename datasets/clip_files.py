@@ -37,7 +37,7 @@ class ClipFolder:
             fps *= self.store.shape[1] / self.store.lengths[row]
         self.files[row] = [f"{stem}.{self.format}"]
         if self.format == "csv":
-            _write_csv(self.path / f"{stem}.csv", _table(about.skeleton.joints, joints, scores, fps))
+            _write_csv(self.path / f"{stem}.csv", _table(self.store.motion.skeleton.joints, joints, scores, fps))
         elif self.format == "skeleton":
             (self.path / f"{stem}.skeleton").write_text(format_skeleton(joints.astype(float), fps), encoding="utf-8")
         else:
@@ -45,7 +45,7 @@ class ClipFolder:
             self.files[row] = person_files(stem, persons.tolist())
             for name, poses in zip(self.files[row], joints[persons].astype(float), strict=True):
                 solid = np.pad(_held(poses) if self.holds else poses, [(0, 0), (0, 0), (0, 3 - poses.shape[-1])])
-                (self.path / name).write_text(format_bvh(solid, about.skeleton, fps), encoding="utf-8")
+                (self.path / name).write_text(format_bvh(solid, self.store.motion.skeleton, fps), encoding="utf-8")
 
     def finish(self, more: Mapping[int, Mapping[str, object]] | None = None) -> None:
         """`more` has further columns of the manifest, for each row."""
@@ -55,7 +55,7 @@ class ClipFolder:
             label, split = store.description.classes[int(store.labels[row])], list(SPLITS)[store.splits[row]]
             manifest += [[name, label, store.subjects[row], split, *more.get(row, {}).values()] for name in files]
         _write_csv(self.path / "manifest.csv", manifest)
-        skeleton = json.dumps(asdict(store.description.skeleton))
+        skeleton = json.dumps(asdict(store.motion.skeleton))
         (self.path / "skeleton.json").write_text(skeleton + "\n", encoding="utf-8")
 
     def _stem(self, row: int) -> str:

@@ -60,7 +60,7 @@ def pick_format(format: str | None, out: str | Path | None) -> str:
 
 
 def check_format(store: Store, format: str) -> None:
-    skeleton, axes, units = store.domain.skeleton, store.shape[3], store.domain.units
+    skeleton, axes, units = store.motion.skeleton, store.shape[3], store.motion.units
     if format == "skeleton" and (skeleton.joints, axes, units) != (NTU.joints, 3, "m"):
         raise UsageError(
             f"{store.description.name}: a .skeleton file holds NTU's 25 joints in 3-D, but these clips have the "
@@ -96,8 +96,8 @@ def write_npz(
     about = store.description
     small = {name: getattr(store, name)[rows] for name in ("ids", "labels", "subjects", "lengths", "origins")}
     small |= {"splits": np.array(list(SPLITS))[store.splits[rows]], "classes": about.classes, "units": about.units}
-    small |= {"joints": about.skeleton.joints, "parents": about.skeleton.parents, "fps": about.fps}
-    small |= {"skeleton": about.skeleton.name, "rotations": store.rotations(rows), **(more or {})}
+    small |= {"joints": store.motion.skeleton.joints, "parents": store.motion.skeleton.parents, "fps": about.fps}
+    small |= {"skeleton": store.motion.skeleton.name, "rotations": store.rotations(rows), **(more or {})}
     large: dict[str, Any] = {name: (blocks, store.shape) for name, blocks in clips.items()}
     if store.has_scores:
         large["scores"] = map(store.scores, _blocks(rows)), store.shape[:3]

@@ -34,7 +34,7 @@ class Restorer:
     def __init__(self, store: Store, preparation: Preparation, format: str) -> None:
         self.store, self.preparation, options, axes = store, preparation, preparation.options, store.shape[3]
         native = preparation.is_ntu and format == "skeleton"
-        self.units, self.up = ("m", "y") if native else (options.units or store.domain.units, options.up or "y")
+        self.units, self.up = ("m", "y") if native else (options.units or store.motion.units, options.up or "y")
         scale = options.pixels or (METRES.get(self.units, 1.0) if isinstance(self.units, str) else self.units)
         self.units = f"0..1 of {options.image_size} px" if options.pixels else self.units
         self._matrix = np.array(UPRIGHT[self.up])[:axes, :axes] / scale
@@ -75,7 +75,7 @@ class Restorer:
         def placed(poses: Values) -> Floats:
             return self.preparation.placed(_poses(put_back(self.store, row, poses[None])))[0]
 
-        still, step = np.stack([pose, pose]).astype(float), self.store.domain.body_height / 1000
+        still, step = np.stack([pose, pose]).astype(float), self.store.motion.body_height / 1000
         found, expected = np.zeros(still.shape, dtype=bool), placed(still)
         for place in np.ndindex(still.shape):
             moved = still.copy()

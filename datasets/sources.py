@@ -16,6 +16,8 @@ from skelbbc.core.progress import log
 from skelbbc.datasets import own, preprocessed, synthetic
 from skelbbc.datasets.building import Plan, build, refuse_damage
 from skelbbc.datasets.entries import CLIPS, Entry, scan
+from skelbbc.datasets.images import arrays
+from skelbbc.datasets.images.building import ImagePlan, build_images
 from skelbbc.datasets.labels import find_manifest
 from skelbbc.datasets.named import NAMED, how_to_get
 from skelbbc.datasets.options import DataOptions
@@ -104,7 +106,7 @@ def prepare(
         raise UsageError(f"{found[0]}: this is prepared already. Use it with --data, or copy it into {data_home()}.")
     entries = _entries(found, options)
 
-    def plan() -> Plan[Any]:
+    def plan() -> Plan[Any] | ImagePlan:
         try:
             return _plan(name, name if name in NAMED else None, found[0], entries, options)
         except own.Unlabelled:
@@ -165,12 +167,17 @@ def _recognise(entries: list[Entry], options: DataOptions) -> str | None:
     return None
 
 
-def _plan(name: str, known: str | None, where: Path, entries: list[Entry], options: DataOptions) -> Plan[Any]:
+def _plan(
+    name: str, known: str | None, where: Path, entries: list[Entry], options: DataOptions
+) -> Plan[Any] | ImagePlan:
+    if not known and len(entries) == 1 and entries[0].suffix == ".npz" and arrays.holds_images(entries[0]):
+        return arrays.plan(name, entries[0], options)
     if known and (clips := [entry for entry in entries if NAMED[known].is_clip(entry)]):
         return NAMED[known].plan(known, where, entries if known == "hdm05" else clips, options)  # it needs the ASFs
     if preprocessed.holds_one(entries):
         plan = preprocessed.plan(name, where, entries, options)
-        if known and (plan.description.name, plan.description.skeleton.name) != (known, known) and "ntu" not in known:
+        names = plan.description.name, plan.description.skeleton and plan.description.skeleton.name
+        if known and names != (known, known) and "ntu" not in known:
             raise DataError(f"{where}: this is not {NAMED[known].title}. Prepare it under a name of your own.")
         return plan
     if known and not any(entry.suffix == ".c3d" for entry in entries):
@@ -178,7 +185,15 @@ def _plan(name: str, known: str | None, where: Path, entries: list[Entry], optio
     return own.plan(name, where, entries, options)
 
 
-def _current(path: Path, key: str, plan: Callable[[], Plan[Any]], *, strict: bool = False, **more: Any) -> Store:
+def _current(
+    path: Path,
+    key: str,
+    plan: Callable[[], Plan[Any] | ImagePlan],
+    *,
+    strict: bool = False,
+    workers: int | None = None,
+    keep: Path | None = None,
+) -> Store:
     """The store at `path`, which is made first unless it has this key."""
     try:
         store = Store(path) if path.exists() else None
@@ -188,7 +203,11 @@ def _current(path: Path, key: str, plan: Callable[[], Plan[Any]], *, strict: boo
         store = None
     if store is None or store.description.key != key:
         made = plan()
-        store = build(replace(made, description=replace(made.description, key=key)), path, key, strict=strict, **more)
+        made = replace(made, description=replace(made.description, key=key))
+        if isinstance(made, ImagePlan):
+            store = build_images(made, path, strict=strict, keep=keep)
+        else:
+            store = build(made, path, key, strict=strict, workers=workers, keep=keep)
         for note in store.description.notes:
             log.info("%s", note)
     refuse_damage(store.description.skipped if strict else ())

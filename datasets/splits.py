@@ -1,4 +1,4 @@
-"""Dividing clips into train, val and test. The choice depends on names alone, and never divides a recording."""
+"""Dividing data into train, val and test. The choice depends on names alone, and never divides a recording."""
 
 import math
 from collections import Counter, defaultdict
@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from skelbbc.core.examples import id_keys
+from skelbbc.core.examples import class_ranks, id_keys
 
 Texts = NDArray[np.str_]
 
 VALIDATION_SHARE, TEST_SHARE = 1 / 8, 1 / 4
+VALIDATION_IMAGES = 5_000  # at most, about
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,21 @@ def with_validation(index: Index, share: float = VALIDATION_SHARE) -> tuple[Text
     if "val" not in splits:
         _move(index, splits, "val", index.recordings, share)
     return splits, []
+
+
+def by_class(ids: Texts, labels: NDArray[np.int64], given: Texts) -> tuple[Texts, list[str]]:
+    """For images: make the parts that the data does not give, of a share of each class. Each keeps one to train on."""
+    splits, notes = given.astype("U5"), []
+    for name in ("test", "val"):
+        if name in splits or not len(rows := np.flatnonzero(splits == "train")):
+            continue
+        share = TEST_SHARE if name == "test" else min(VALIDATION_SHARE, VALIDATION_IMAGES / len(rows))
+        sizes = np.bincount(labels[rows])
+        wanted = np.minimum(np.maximum(np.floor(sizes * share + 0.5), name == "test"), sizes - 1)
+        splits[rows[class_ranks(ids[rows], labels[rows]) < wanted[labels[rows]]]] = name
+        if name == "test":
+            notes.append("The data has no test split, so a quarter of each class is held out.")
+    return splits, notes
 
 
 def by_subject(index: Index) -> tuple[Texts, list[str]]:

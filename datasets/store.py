@@ -1,4 +1,4 @@
-"""The dataset store: one HDF5 file, read lazily."""
+"""The dataset store: one HDF5 file of clips or images, read lazily."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from skelbbc.core.errors import DataError, choose
+from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.examples import Examples
 from skelbbc.core.extras import Extras
 from skelbbc.core.files import Format
 from skelbbc.core.hdf5 import explained, reading, writing
 from skelbbc.datasets.geometry import body_height
 from skelbbc.datasets.graphs import Graphs
+from skelbbc.image import ImageDomain
 from skelbbc.motion import MotionDomain, Skeleton
 
 FORMAT = Format("store", 1)
@@ -34,11 +35,11 @@ _BLOCK = 64  # clips written at a time
 
 @dataclass(frozen=True)
 class Description:
-    """What holds for all clips of a dataset."""
+    """What holds for all clips or images of a dataset."""
 
     name: str
     classes: Sequence[str]
-    skeleton: Skeleton
+    skeleton: Skeleton | None  # None for images
     fps: float  # of the source; a stored clip plays for `length / fps` seconds
     steps: Sequence[str]  # what was done to the raw data, in order
     units: str = "m"
@@ -49,6 +50,7 @@ class Description:
     rules: str = "own"  # how the files were read: the name of a named set, or of the toolkit that made them
     source: Mapping[str, Any] = field(default_factory=dict)  # the files had `recorded[order] @ matrix + shift`
     key: str = ""  # a hash of the raw files' names, sizes and times, and of the options
+    flips: bool = True  # whether a mirrored image keeps its class
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def write_store(
             if scores := [clip.scores for clip in block if clip.scores is not None]:
                 arrays["scores"] = padded(scores, pad_to)
             for name, values in arrays.items():
-                _append(file, name, values, compress)
+                append(file, name, values, compress)
             for row, clip in enumerate(block):
                 fingerprint.update(repr((clip.id, int(clip.label), clip.split)).encode())
                 for values in arrays.values():
@@ -106,10 +108,13 @@ def write_store(
         if len(file.get("scores", index["ids"])) != len(index["ids"]):
             raise DataError(f"{description.name}: either all clips have scores, or none.")
         height = round(float(np.median(index.pop("heights"))), 4)
-        text = json.dumps(described | {"body_height": height, "fingerprint": fingerprint.hexdigest()[:16]})
-        for name, values in (index | {"description": np.array([text.encode()])}).items():
-            file.create_dataset(name, data=values, fletcher32=True)
+        finish(file, index, described | {"body_height": height, "fingerprint": fingerprint.hexdigest()[:16]})
     return Store(path)
+
+
+def finish(file: h5py.File, index: dict[str, NDArray[Any]], described: dict[str, Any]) -> None:
+    for name, values in (index | {"description": np.array([json.dumps(described).encode()])}).items():
+        file.create_dataset(name, data=values, fletcher32=True)
 
 
 def _index(clips: list[Clip]) -> dict[str, NDArray[Any]]:
@@ -137,11 +142,11 @@ def padded(arrays: list[NDArray[np.float32]], pad_to: tuple[int, int] | None) ->
     return stacked
 
 
-def _append(file: h5py.File, name: str, values: NDArray[np.float32], compress: bool) -> None:
+def append(file: h5py.File, name: str, values: NDArray[Any], compress: bool = False) -> None:
     shape = values.shape[1:]
     if name not in file:
         layout = {"maxshape": (None, *shape), "chunks": (1, *shape), "compression": "lzf" if compress else None}
-        file.create_dataset(name, (0, *shape), "<f4", fletcher32=True, **layout)
+        file.create_dataset(name, (0, *shape), values.dtype, fletcher32=True, **layout)
     column = file[name]
     if column.shape[1:] != shape:
         raise DataError(f"A store's {name} need one shape, but found {column.shape[1:]} and {shape}.")
@@ -157,6 +162,9 @@ def _decoded(texts: NDArray[np.bytes_]) -> NDArray[np.str_]:
 class Store(Examples):
     """A prepared dataset. Only labels and ids are held in memory; it can be passed to `DataLoader` workers."""
 
+    domain: MotionDomain | ImageDomain
+    shape: tuple[int, ...]  # persons, frames, joints, axes; or channels, height, width
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).absolute()
         self._columns: dict[tuple[int, str], h5py.Dataset] = {}  # by process, as a handle does not survive a fork
@@ -165,25 +173,36 @@ class Store(Examples):
 
     def _read_index(self, file: h5py.File) -> None:
         stored = json.loads(file["description"][0])
-        stored["skeleton"] = Skeleton(**stored["skeleton"])
+        self._inputs = "images" if "images" in file else "clips"
+        stored["skeleton"] = None if self._inputs == "images" else Skeleton(**stored["skeleton"])
         self.description = Description(**{f.name: stored[f.name] for f in fields(Description) if f.name in stored})
-        self.domain = MotionDomain(stored["skeleton"], stored["body_height"], stored["units"])
         self.fingerprint: str = stored["fingerprint"]
-        self.shape: tuple[int, int, int, int] = file["clips"].shape[1:]  # persons, frames, joints, axes
-        self.ids, self.subjects = _decoded(file["ids"][:]), _decoded(file["subjects"][:])
+        self.shape, self.dtype = file[self._inputs].shape[1:], file[self._inputs].dtype  # as it is on disk
+        self.ids, self.splits = _decoded(file["ids"][:]), file["splits"][:]
         self.labels = torch.from_numpy(file["labels"][:]).long()
-        self.splits, self.lengths, self.origins = (file[name][:] for name in ("splits", "lengths", "origins"))
-        self.lost = file["lost"][:]
-        self._rotations = torch.from_numpy(file["rotations"][:])
         self.has_scores = "scores" in file
         self._identity = self._file_identity()
+        if self._inputs == "images":
+            self.domain = ImageDomain(flips=self.description.flips)
+            return
+        self.domain = MotionDomain(stored["skeleton"], stored["body_height"], stored["units"])
+        self.subjects = _decoded(file["subjects"][:])
+        self.lengths, self.origins, self.lost = (file[name][:] for name in ("lengths", "origins", "lost"))
+        self._rotations = torch.from_numpy(file["rotations"][:])
+
+    @property
+    def motion(self) -> MotionDomain:
+        """The domain, for work that needs clips. Only their stores have subjects, lengths, origins and rotations."""
+        if not isinstance(self.domain, MotionDomain):
+            raise UsageError(f"{self.description.name} holds images, but this needs skeleton clips.")
+        return self.domain
 
     def _file_identity(self) -> tuple[int, int]:
         found = self.path.stat()
         return found.st_size, found.st_mtime_ns
 
     def _rows(self, name: str, rows: NDArray[np.int64]) -> Tensor:
-        """One read for each row: given a list of rows, HDF5 visits every chunk between the first and the last."""
+        """One read for each run of rows: given a list, HDF5 visits every chunk between the first and the last."""
         with explained(self.path, FORMAT, _ADVICE):
             if (key := (os.getpid(), name)) not in self._columns:
                 if self._file_identity() != self._identity and Store(self.path).fingerprint != self.fingerprint:
@@ -191,12 +210,22 @@ class Store(Examples):
                 self._columns[key] = h5py.File(self.path, "r", rdcc_nbytes=0)[name]
             column = self._columns[key]
             values = np.empty((len(rows), *column.shape[1:]), column.dtype)
-            for place, row in enumerate(np.asarray(rows).tolist()):
-                values[place] = column[row]
+            places, rows = range(len(rows) + 1), np.asarray(rows)
+            if len(rows) and not -len(self) <= rows.min() <= rows.max() < len(self):
+                raise IndexError(f"{self.path} has {len(self)} rows.")
+            wanted = (rows % len(self)).tolist()
+            starts = [n for n in places if n in (0, len(wanted)) or wanted[n] != wanted[n - 1] + 1]
+            for start, end in pairwise(starts):
+                values[start:end] = column[wanted[start] : wanted[start] + end - start]
             return torch.from_numpy(values)
 
     def read(self, rows: NDArray[np.int64]) -> Tensor:
-        return self._rows("clips", rows)
+        values = self.stored(rows)
+        return values.float().div_(255) if values.dtype == torch.uint8 else values
+
+    def stored(self, rows: NDArray[np.int64]) -> Tensor:
+        """As `read`, but images that came as bytes stay bytes."""
+        return self._rows(self._inputs, rows)
 
     def scores(self, rows: NDArray[np.int64]) -> Tensor | None:
         return self._rows("scores", rows) if self.has_scores else None
@@ -206,15 +235,17 @@ class Store(Examples):
         return self._rotations[rows]
 
     def extras(self, rows: NDArray[np.int64]) -> Extras:
+        if isinstance(self.domain, ImageDomain):
+            return {}
         placing = {"origins": torch.from_numpy(self.origins[rows]), "rotations": self.rotations(rows)}
         return placing | ({"scores": self._rows("scores", rows)} if self.has_scores else {})
 
     def graphs(self, split: str | None = None) -> Graphs:
         """The clips, or those of one split, as PyTorch Geometric graphs."""
-        return Graphs(self.split(split) if split else self, self.domain.skeleton)
+        return Graphs(self.split(split) if split else self, self.motion.skeleton)
 
     def split(self, name: str) -> Examples:
-        """The `train`, `val` or `test` clips."""
+        """The `train`, `val` or `test` part."""
         return self.subset(np.flatnonzero(self.splits == choose("split", name, SPLITS)))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -68,7 +68,9 @@ def _infer_order(shape: tuple[int, ...], hints: Hints) -> str | None:
     return next(iter(known or orders), None)  # a wrong count of joints gets its own message later
 
 
-def npy_header(source: object, file: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+def npy_header(
+    source: object, file: IO[bytes], size: int, text: bool = False
+) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     """The shape, whether it is in Fortran's order, and the type. The file is left at the first number."""
     try:
         old = np.lib.format.read_magic(file) == (1, 0)
@@ -77,15 +79,16 @@ def npy_header(source: object, file: IO[bytes], size: int) -> tuple[tuple[int, .
             shape, fortran, dtype = read(file)
     except Exception as error:  # the header is parsed as Python, which fails in many ways
         raise DataError(f"{source}: cannot read this NumPy file ({reason(error)}).") from None
-    if dtype.kind not in "fiub":
-        raise DataError(f"{source}: the array must hold real numbers, not {dtype}. Pickled objects are never loaded.")
+    if dtype.kind not in "fiub" + "SU" * text or not dtype.itemsize:
+        allowed = "real numbers" + " or text" * text
+        raise DataError(f"{source}: the array must hold {allowed}, not {dtype}. Pickled objects are never loaded.")
     if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > size - file.tell():
         raise DataError(f"{source}: this file is cut short: it is too small for its shape {shape}.")
     return shape, fortran, dtype
 
 
-def npy_array(source: object, data: bytes) -> NDArray[Any]:
-    shape, fortran, dtype = npy_header(source, file := io.BytesIO(data), len(data))
+def npy_array(source: object, data: bytes, text: bool = False) -> NDArray[Any]:
+    shape, fortran, dtype = npy_header(source, file := io.BytesIO(data), len(data), text)
     return np.frombuffer(data, dtype, math.prod(shape), file.tell()).reshape(shape, order="F" if fortran else "C")
 
 

@@ -35,7 +35,7 @@ def keys(file: Entry) -> set[str]:
 class Stream:
     """The array in `file`, or its member `key`. Rows are quickest in their order."""
 
-    def __init__(self, file: Entry, key: str | None = None) -> None:
+    def __init__(self, file: Entry, key: str | None = None, what: str = "clip") -> None:
         self.source, stack, size = f"{file}: {key}" if key else str(file), ExitStack(), file.size
         weakref.finalize(self, stack.close)
         with _explained(file):
@@ -47,11 +47,11 @@ class Stream:
                 size = archive.getinfo(f"{key}.npy").file_size
                 limits.check(self.source, size, limits.ARCHIVE_BYTES, "bytes unpacked")
                 self._file = stack.enter_context(archive.open(f"{key}.npy"))
-            self.shape, self._fortran, self._dtype = npy_header(self.source, self._file, size)
-        self._start, self._row_bytes = self._file.tell(), math.prod(self.shape[1:]) * self._dtype.itemsize
+            self.shape, self._fortran, self.dtype = npy_header(self.source, self._file, size)
+        self._start, self._row_bytes = self._file.tell(), math.prod(self.shape[1:]) * self.dtype.itemsize
         self._whole: NDArray[Any] | None = None
-        limits.check(self.source, len(self), limits.FILES, "clips")
-        limits.check(self.source, self._row_bytes, limits.CLIP_BYTES, "bytes in a clip")
+        limits.check(self.source, len(self), limits.FILES, f"{what}s")
+        limits.check(self.source, self._row_bytes, limits.CLIP_BYTES, f"bytes in a {what}")
 
     def __len__(self) -> int:
         return self.shape[0] if self.shape else 0
@@ -59,11 +59,14 @@ class Stream:
     def _read(self, row: int, rows: int) -> NDArray[Any]:
         with _explained(self.source):
             self._file.seek(self._start + row * self._row_bytes)
-            values = np.frombuffer(self._file.read(rows * self._row_bytes), self._dtype)
+            values = np.frombuffer(self._file.read(rows * self._row_bytes), self.dtype)
             return values.reshape((rows, *self.shape[1:]), order="F" if self._fortran else "C")
 
     def __getitem__(self, row: int) -> NDArray[Any]:
         return np.asarray(self.whole()[row] if self._fortran else self._read(row, 1)[0])
+
+    def rows(self, start: int, count: int) -> NDArray[Any]:
+        return self.whole()[start : start + count] if self._fortran else self._read(start, count)
 
     def whole(self) -> NDArray[Any]:
         if self._whole is None:

@@ -1,0 +1,1 @@
+"""Sets of images, recognised by what their files hold."""
