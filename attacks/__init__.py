@@ -1,6 +1,7 @@
 """The attack engine, and one file per attack."""
 
 from skelbbc.attacks.apgd import APGD
+from skelbbc.attacks.autoattack import AutoAttack
 from skelbbc.attacks.bandits import Bandits
 from skelbbc.attacks.basar import BASAR
 from skelbbc.attacks.bone_length import BoneLength
@@ -9,6 +10,7 @@ from skelbbc.attacks.ciasa import CIASA, AuthorsCIASA
 from skelbbc.attacks.engine import Attack
 from skelbbc.attacks.fgsm import FGSM
 from skelbbc.attacks.fmn import FMN
+from skelbbc.attacks.frame import Frame
 from skelbbc.attacks.geometry import Geometry
 from skelbbc.attacks.goals import ConfidentError, FirstError, Goal, LeastLikely, OutsideTop, Target
 from skelbbc.attacks.logit_matching import LogitMatching
@@ -24,8 +26,9 @@ from skelbbc.attacks.square import Square
 from skelbbc.core.threats import L0, L1, L2, Linf
 
 _MOTION = SMART, CIASA, BASAR, BoneLength
+_IMAGE = Frame, AutoAttack
 _GENERIC = FGSM, PGD, APGD, FMN, Square, Bandits, QueryLimited, Simple, Geometry, RandomSampling
-ATTACKS: dict[str, type[Attack]] = {kind.name: kind for kind in (*_MOTION, *_GENERIC)}
+ATTACKS: dict[str, type[Attack]] = {kind.name: kind for kind in (*_MOTION, *_IMAGE, *_GENERIC)}
 
 __all__ = [
     "APGD",
@@ -43,11 +46,13 @@ __all__ = [
     "Attack",
     "AttackResult",
     "AuthorsCIASA",
+    "AutoAttack",
     "Bandits",
     "BoneLength",
     "Budgeted",
     "ConfidentError",
     "FirstError",
+    "Frame",
     "Geometry",
     "Goal",
     "LeastLikely",

@@ -1,9 +1,10 @@
 """Runs an attack over any number of examples: batching, progress and checkpoints."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self, get_type_hints
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from torch import Tensor, nn
@@ -37,11 +38,24 @@ class Attack(Rule):
 
     @classmethod
     def suits(cls, domain: Domain) -> bool:
-        return isinstance(domain, get_type_hints(cls)["domain"])
+        return isinstance(domain, cls._domain_type())
+
+    @classmethod
+    def _domain_type(cls) -> Any:
+        """As the nearest class declares it. No other annotation is evaluated, as a user's may not resolve."""
+        declared = (inspect.get_annotations(parent).get("domain") for parent in cls.__mro__)
+        return next(kind for kind in declared if isinstance(kind, type) and issubclass(kind, Domain))
+
+    @classmethod
+    def require(cls, domain: Domain) -> None:
+        if isinstance(domain, Domain) and not cls.suits(domain):
+            wanted = cls._domain_type().subject
+            raise UsageError(f"{cls.name} attacks {wanted}, not {domain.subject}. Try pgd, apgd or square.")
 
     @classmethod
     def recipe(cls, name: str, domain: Any, /, **changes: object) -> Self:
         """With a named set of settings, and then `changes`, which may be text."""
+        cls.require(domain)
         return changed(cls(domain), {**choose("recipe", name, cls.recipes), **changes})
 
     def __call__(
@@ -98,6 +112,7 @@ class Attack(Rule):
         `checkpoint` keeps the batch in progress. To resume, call again with the examples that were not delivered.
         When memory runs out, the batch is halved.
         """
+        self.require(self.domain)
         if batch_size < 1:
             raise UsageError(f"The batch size must be 1 or more, not {batch_size}.")
         guide, judge = freeze(model if surrogate is None else surrogate), freeze(model, fold=False)

@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from skelbbc.attacks.goals import FirstError, Goal, Loss
 from skelbbc.core.domain import Domain
@@ -80,6 +80,14 @@ class Oracle:
     access: Access = Access.GRADIENTS
     randomized: bool = False
     observe: Callable[[Tensor, Tensor, Tensor | None], None] = lambda points, logits, finite: None
+    module: nn.Module | None = None  # what `model` calls
+
+    def bare(self) -> nn.Module:
+        """For another library's attack, which chooses its own batches. Its queries are neither counted nor observed."""
+        self._require(Access.GRADIENTS)
+        if self.module is None:
+            raise UsageError("This attack needs the model itself, so it cannot serve in training.")
+        return self.module
 
     def labels(self, points: Tensor) -> Tensor:
         return self._query(points).argmax(1)

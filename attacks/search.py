@@ -128,7 +128,7 @@ class Search:
     def _turn(self, purpose: int | str) -> tuple[Oracle, Task]:
         rule, (restart, step) = self.setup.rule, divmod(self.step, self.setup.rule.steps)
         task = replace(self.task, streams=self._streams.branch(purpose), step=step, restart=restart)
-        parts = self._ask_guide, rule.access, is_randomized(self.setup.guide), self._observe
+        parts = self._ask_guide, rule.access, is_randomized(self.setup.guide), self._observe, self.setup.guide
         return Oracle(*parts) if rule.eot == 1 else Averaging(*parts, task=task, draws=rule.eot), task
 
     def _ask_guide(self, points: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Classifiers: modules from a motion batch to logits."""
+"""Classifiers: modules from a batch to logits. Those of images are in `images`."""
 
 from skelbbc.classifiers.ctrgcn import CTRGCN
 from skelbbc.classifiers.msg3d import MSG3D

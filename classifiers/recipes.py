@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from skelbbc.classifiers import images
 from skelbbc.core.errors import choose
 
 _QUICK: dict[str, dict[str, Any]] = {
@@ -9,6 +10,7 @@ _QUICK: dict[str, dict[str, Any]] = {
     "ctrgcn": {"epochs": 80},
     "sgn": {"epochs": 200, "lr": 0.005},
     "msg3d": {"epochs": 80},
+    **{name: {"epochs": 30, "lr": 0.003} for name in images.CLASSIFIERS},
 }
 _OWN = {"lr": 0.003}
 
@@ -19,14 +21,16 @@ def _steps(epochs: int, *drops: int, warm_up: int = 0) -> dict[str, Any]:
 
 
 def training_recipe(name: str, recipe: str, *, classes: int = 60, split: str | None = None) -> dict[str, Any]:
-    """`official` is that of the backbone's authors for NTU, and `quick` is ours for small datasets. A `batch_size`
-    here is that of an update."""
+    """`official` is that of the backbone's authors for NTU, or the usual one for CIFAR. `quick` is ours for small
+    datasets. A `batch_size` here is that of an update."""
     if not choose("training recipe", recipe, {"official": True, "quick": False}):
         return _QUICK.get(name, _OWN)
     sgd = {"optimizer": "sgd", "lr": 0.1, "batch_size": 64}
     msg3d = _steps(60, 30, 50) if classes > 60 else _steps(50, 30, 40)
     sgn = {"optimizer": "adam", "lr": 0.001, "batch_size": 64, "weight_decay": 1e-4, "label_smoothing": 0.1}
+    cifar = sgd | _steps(200, 100, 150, warm_up=1) | {"batch_size": 128, "weight_decay": 5e-4}
     official = {
+        **dict.fromkeys(images.CLASSIFIERS, cifar),
         "stgcn": sgd | _steps(80, 10, 50) | {"weight_decay": 1e-4, "augment": False},
         "ctrgcn": sgd | _steps(65, 35, 55, warm_up=5) | {"weight_decay": 4e-4, "augmentation": "crop-rotate"},
         "sgn": sgn | _steps(120, 60, 90, 110) | {"augmentation": "rotate-more" if split == "xview" else "rotate"},
@@ -37,6 +41,8 @@ def training_recipe(name: str, recipe: str, *, classes: int = 60, split: str | N
 
 def clips_in_a_pass(name: str, size: str | None, on_gpu: bool) -> int | None:
     """The most that train in a few gigabytes, where the recipe's batch may not. MS-G3D's authors use 16 too."""
+    if name in images.CLASSIFIERS:
+        return 32 if name.startswith("wrn") and size == "full" and not on_gpu else None
     if size != "full" or name == "sgn":
         return None
     return {"msg3d": 16}.get(name) if on_gpu else {"msg3d": 8}.get(name, 16)

@@ -50,14 +50,20 @@ def build(name: str, problem: Problem, interface: Interface) -> nn.Module:
     return found if isinstance(found, nn.Module) else BlackBox(found, interface.classes or problem.classes)
 
 
+def _offered(problem: Problem, interface: Interface) -> dict[str, Any]:
+    """The arguments that a factory may ask for by name."""
+    axes = ("persons", "frames", "joints") if problem.joints else ("channels", "height", "width")
+    counts = {"classes": len(problem.classes), **dict(zip(axes, problem.shape, strict=False))}
+    offered = {f"{prefix}{key}": n for key, n in counts.items() for prefix in ("", "num_", "n_")}
+    if not problem.joints:
+        return offered | {"in_channels": problem.shape[0]}
+    wants_scores = interface.coordinates == "source" if interface.scores is None else interface.scores
+    channels = problem.shape[3] + (problem.has_scores and wants_scores)
+    return offered | {"axes": problem.shape[3], "channels": channels, "skeleton": problem.motion.skeleton}
+
+
 def _made(name: str, factory: Any, problem: Problem, interface: Interface) -> Any:
-    persons, frames, joints, axes = problem.shape
-    scored = problem.has_scores and (
-        interface.coordinates == "source" if interface.scores is None else interface.scores
-    )
-    counts = {"classes": len(problem.classes), "persons": persons, "frames": frames, "joints": joints}
-    offered: dict[str, Any] = {f"{prefix}{key}": n for key, n in counts.items() for prefix in ("", "num_", "n_")}
-    offered |= {"axes": axes, "channels": axes + scored, "skeleton": problem.domain.skeleton, "edge_index": None}
+    offered = _offered(problem, interface)
     with plugins.explained(f"{name}: cannot make the model"):
         parameters = inspect.signature(factory).parameters
         needed = [
@@ -65,7 +71,7 @@ def _made(name: str, factory: Any, problem: Problem, interface: Interface) -> An
             for key, p in parameters.items()
             if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
         ]
-        if "edge_index" in needed:
+        if "edge_index" in needed and problem.joints:
             offered["edge_index"] = edges(problem, interface)
         given = {key: offered[key] for key in needed if key in offered} | dict(interface.arguments)
         if not (missing := [key for key in needed if key not in given]):

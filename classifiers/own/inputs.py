@@ -20,7 +20,7 @@ def joint_order(problem: Problem, interface: Interface) -> Tensor:
 
 
 def edges(problem: Problem, interface: Interface) -> Tensor:
-    return torch.as_tensor(joint_order(problem, interface).argsort()[problem.domain.skeleton.graph.edge_index])
+    return torch.as_tensor(joint_order(problem, interface).argsort()[problem.motion.skeleton.graph.edge_index])
 
 
 class Coordinates(nn.Module):
@@ -49,8 +49,10 @@ class Coordinates(nn.Module):
 
 
 def arranged(clips: Tensor, layout: str) -> Tensor:
-    """A layout without M takes the first person."""
+    """A layout of motion without M takes the first person."""
     pattern = re.sub("[A-Z]", r" \g<0> ", layout)
+    if "H" in layout:
+        return rearrange(clips, f"N C H W -> {pattern}").contiguous()
     clips, given = (clips, "N M T V C") if "M" in layout else (clips[:, 0], "N T V C")
     return rearrange(clips, f"{given} -> {pattern}").contiguous()
 

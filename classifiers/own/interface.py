@@ -6,20 +6,40 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from skelbbc.core.errors import UsageError, choose
+from skelbbc.image import ImageDomain
 from skelbbc.motion import MotionDomain
 
 OUTPUTS = ("logits", "probabilities", "labels")
+
+
+def _letters(layout: str) -> str:
+    return "".join(sorted(re.sub("[()]", "", layout)))
 
 
 @dataclass(frozen=True)
 class Problem:
     """All that a model needs to know of a dataset."""
 
-    domain: MotionDomain
+    domain: MotionDomain | ImageDomain
     classes: Sequence[str]
-    shape: Sequence[int]  # persons, frames, joints, axes
+    shape: Sequence[int]  # persons, frames, joints, axes; or channels, height, width
     has_scores: bool = False
     source: Mapping[str, Any] = field(default_factory=dict)  # as in the store's description
+
+    @property
+    def motion(self) -> MotionDomain:
+        if not isinstance(self.domain, MotionDomain):
+            raise UsageError(f"This needs motion, and the data holds {self.domain.subject}.")
+        return self.domain
+
+    @property
+    def joints(self) -> Sequence[str]:
+        return self.domain.skeleton.joints if isinstance(self.domain, MotionDomain) else ()
+
+    @property
+    def layout(self) -> str:
+        """The letters of a batch's axes."""
+        return "NMTVC" if self.joints else "NCHW"
 
     @classmethod
     def of(cls, store: Any) -> "Problem":
@@ -44,12 +64,20 @@ class Interface:
             return
         layout = "pyg" if self.layout.lower() == "pyg" else re.sub(r"[\s,]", "", self.layout.upper())
         object.__setattr__(self, "layout", layout)
-        well_formed = re.fullmatch(r"(N|\(NM\))([MTVC]|\([MTVC]+\))+", layout)
-        if layout != "pyg" and not (well_formed and "".join(sorted(re.sub("[()]", "", layout))) in ("CMNTV", "CNTV")):
+        well_formed = re.fullmatch(r"(N|\(NM\))([MTVCHW]|\([MTVCHW]+\))+", layout)
+        if layout != "pyg" and not (well_formed and _letters(layout) in ("CMNTV", "CNTV", "CHNW")):
             raise UsageError(
                 f"--layout '{layout}' must be pyg, or N (clips) and then T (frames), V (joints), C (coordinates) and "
-                "perhaps M (persons), once each. Brackets merge axes: NCTVM, NT(VC), (NM)CTV."
+                "perhaps M (persons), once each. Brackets merge axes: NCTVM, NT(VC), (NM)CTV. For images it is N and "
+                "then C, H and W."
             )
+
+    def check(self, problem: Problem) -> None:
+        """Refuse what is meant for the other domain."""
+        if self.layout is not None and ("H" in self.layout) != ("H" in problem.layout):
+            raise UsageError(f"--layout {self.layout} does not fit {problem.domain.subject}, such as {problem.layout}.")
+        if self.coordinates == "source" and not problem.joints:
+            raise UsageError("--coordinates source is for motion. A model of images takes values in [0, 1].")
 
     def order(self, problem: Problem) -> list[int]:
         """For each of the dataset's classes, the model's output."""

@@ -26,8 +26,8 @@ class OwnModel(nn.Module):
         """With `unsquash`, the logits are what goes into the model's last softmax or sigmoid."""
         super().__init__()
         self.model, self.name, self.interface, self.unsquash = model, name, interface, unsquash
-        self.layout, self.persons = interface.layout or "NMTVC", problem.shape[0]
-        self.coordinates = Coordinates(problem, interface)
+        self.layout, self.persons = interface.layout or problem.layout, problem.shape[0]
+        self.coordinates = Coordinates(problem, interface) if problem.joints else nn.Identity()
         self.takes_own_input = False  # the caller has done what `feed` does
         self.register_buffer("order", torch.tensor(interface.order(problem)))
         self.register_buffer("edges", edges(problem, interface) if self.layout == "pyg" else torch.zeros(0))

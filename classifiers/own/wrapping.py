@@ -29,7 +29,7 @@ def wrap(
     name: str = "The model",
 ) -> OwnModel:
     """An `nn.Module` or a function as a victim, in eval mode. It is tried on `batch`, which is a few of the clips."""
-    interface = interface or Interface()
+    (interface := interface or Interface()).check(problem)
     module = model if isinstance(model, nn.Module) else BlackBox(model, interface.classes or problem.classes)
     if interface.scores and not problem.has_scores:
         raise UsageError("--scores: this data has no keypoint scores.")
@@ -38,8 +38,8 @@ def wrap(
     module.eval()
     if interface.layout is None:
         is_graph = any(kind.__name__ == "MessagePassing" for part in module.modules() for kind in type(part).__mro__)
-        interface = replace(interface, layout="pyg" if is_graph else "NMTVC")
-    if problem.shape[0] > 1 and interface.layout != "pyg" and "M" not in str(interface.layout):
+        interface = replace(interface, layout="pyg" if is_graph and problem.joints else problem.layout)
+    if problem.shape[0] > 1 and "T" in str(interface.layout) and "M" not in str(interface.layout):
         log.warning("%s: its layout has no M, so it sees only the first of %d persons.", name, problem.shape[0])
     batch = batch.to(device_of(module))
     with torch.no_grad(), torch.random.fork_rng(devices=[]), beside(batch.extras):
@@ -75,11 +75,12 @@ def _understood(own: OwnModel, problem: Problem, clips: Tensor) -> OwnModel:
         output = own.raw(inputs)
     if output.numel() > 1 and (output.shape[0] != len(inputs) or output.squeeze().ndim > 2):
         raise DataError(
-            f"{name}: returns {tuple(output.shape)} for {len(inputs)} clips, not a row for each. Check --layout."
+            f"{name}: returns {tuple(output.shape)} for {len(inputs)} {problem.domain.noun}s, not a row for each. "
+            "Check --layout."
         )
     rows, kind = output.reshape(len(inputs), -1), own.interface.output
     if not rows.isfinite().all():
-        raise DataError(f"{name}: returns NaN or infinity for clean clips.")
+        raise DataError(f"{name}: returns NaN or infinity for clean {problem.domain.noun}s.")
     if kind is None and not rows.is_floating_point():
         kind = "labels"
     elif kind is None:

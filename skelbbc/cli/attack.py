@@ -10,8 +10,9 @@ from skelbbc.cli.attack_table import attack_table
 
 Flag = Callable[[Any], Any]
 
-_SETTINGS = "mode", "top", "loss", "steps", "restarts", "eot", "queries", "manifold", "change"
-_DEFAULT_BUDGET = "10mm in linf, 200mm in l2, 1m in l1, 10 in l0"
+_SETTINGS = "mode", "top", "loss", "steps", "restarts", "eot", "queries", "manifold", "change", "width"
+_DEFAULT_BUDGET = "10mm in linf, 200mm in l2, 1m in l1, 10 in l0; for images 8/255, 128/255, 12 and 10"
+_BOX_BUDGET = "10mm, or 8/255 for images"
 _ACCESS = {"gradients": "the model's gradients", "scores": "only the model's scores", "labels": "only its labels"}
 
 
@@ -23,19 +24,19 @@ def _gradients(steps: object, losses: str = "margin|ce", *, restarts: bool = Tru
     loss = _flag("--loss", "Cross-entropy can saturate; the margin cannot.", "margin", metavar=losses)
     return [
         *[loss] * bool(losses),
-        _flag("--steps", "The most steps for a clip, in each run.", steps, type=options.COUNT),
+        _flag("--steps", "The most steps for an example, in each run.", steps, type=options.COUNT),
         *[_flag("--restarts", "Runs in all.", 1, type=options.COUNT)] * restarts,
         _flag("--eot", "Average each gradient over this many draws.", 1, type=options.COUNT),
     ]
 
 
 def _queries(default: object) -> Flag:
-    return _flag("--queries", "The most model calls for a clip.", default, type=options.COUNT)
+    return _flag("--queries", "The most model calls for an example.", default, type=options.COUNT)
 
 
 def _threat(norms: str = "linf|l2|l1|l0", default: str = _DEFAULT_BUDGET) -> list[Flag]:
     return [
-        _flag("--eps", "The budget, such as 5mm, 2px or 0.5% of body height.", default, metavar="SIZE"),
+        _flag("--eps", "The budget, such as 5mm, 2px, 0.5% of body height, or 8/255.", default, metavar="SIZE"),
         _flag("--norm", "Its norm.", "linf", metavar=norms),
         *[options.reach] * ("l0" in norms),
         _flag("--joints", "Move only these, such as left_arm,head.", "all", metavar="LIST"),
@@ -48,7 +49,7 @@ _AUTHORS = _flag("--recipe", "authors: as BBC's authors ran it.", None, metavar=
 _SHARED = [
     _flag("--target", "Towards a class: a name, a number from 0, random or least-likely.", "any", metavar="CLASS"),
     _flag("--confident", "Go on after the first error, to the most confident one.", None, is_flag=True),
-    click.option("--source-class", "source_classes", multiple=True, metavar="CLASS", help="Attack only these clips."),
+    click.option("--source-class", "source_classes", multiple=True, metavar="CLASS", help="Attack only this class."),
     _flag("--surrogate", "Query this model or run instead; the real one judges.", None, metavar="NAME|DIR"),
     *(options.settings, options.on, options.limit, options.force, options.moved_data, options.own_code),
     *(options.fast_path, options.seed, options.device, options.batch_size, options.as_json),
@@ -123,6 +124,15 @@ _COMMANDS = [
         *(_flag("--change", "That share.", 0.1, type=float), *_gradients(50)),
     ),
     _command(
+        *("frame", "For images: changes only a frame around them.", "gradients", "the frame takes any colours"),
+        *(_flag("--width", "As a share of the shorter side.", 0.1, type=float), *_gradients(100)),
+        _flag("--eps", "A budget within the frame, such as 32/255.", "none", metavar="SIZE"),
+    ),
+    _command(
+        *("autoattack", "For images: the reference AutoAttack, from the extra `autoattack`.", "gradients"),
+        *("a ball in L∞, L2 or L1", *_threat("linf|l2|l1", "8/255 in linf, 128/255 in l2, 12 in l1")[:2]),
+    ),
+    _command(
         "fgsm",
         "One gradient step to the edge of the budget.",
         "gradients",
@@ -149,11 +159,11 @@ _COMMANDS = [
     ),
     _command(
         "square",
-        "Square: random search, a window of frames and joints at a time.",
+        "Square: random search, one window at a time.",
         "scores",
         _BOX,
         _queries(5000),
-        *_threat("linf", "10mm"),
+        *_threat("linf", _BOX_BUDGET),
     ),
     *(
         _command(
@@ -162,15 +172,17 @@ _COMMANDS = [
             "scores",
             "an L∞ box or an L2 ball",
             _queries(queries),
-            *_threat("linf|l2", "10mm in linf, 200mm in l2"),
+            *_threat("linf|l2", "10mm in linf, 200mm in l2; for images 8/255 and 128/255"),
         )
         for name, summary, queries in (
             ("bandits", "Bandits: follows a coarse guess of the gradient.", 10_000),
             ("query-limited", "PGD on gradients that are estimated from scores.", 5000),
         )
     ),
-    _command("simple", "Tries one coordinate after another.", "scores", _BOX, _queries(2000), *_threat("linf", "10mm")),
-    _command("geometry", "Heads for training clips of other classes.", "scores", _BALL, _queries(1000), *_threat()),
+    _command(
+        "simple", "Tries one coordinate after another.", "scores", _BOX, _queries(2000), *_threat("linf", _BOX_BUDGET)
+    ),
+    _command("geometry", "Heads for training examples of other classes.", "scores", _BALL, _queries(1000), *_threat()),
     _command("random", "Tries random points within the budget.", "scores", _BALL, _queries(5000), *_threat()),
 ]
 

@@ -10,22 +10,28 @@ from skelbbc.cli.output import Document, clips, percent, table
 _ENDLESS = 10**9  # steps
 
 
+_UNITS = {"m": (" mm", 1000), "px": (" px", 1), "intensity": ("/255", 255)}
+
+
 def attack_table(document: Document) -> None:
-    models = document["models"]
-    unit, factor = ("mm", 1000) if document["units"] == "m" else (document["units"], 1)
+    models, (unit, factor), noun = document["models"], _UNITS[document["units"]], document["noun"]
 
     def number(value: float | None, form: str) -> str:
         return "-" if value is None else form.format(value)
 
     def size(value: float | None) -> str:
-        return number(value and factor * value, f"{{:.2f}} {unit}")
+        return number(value and factor * value, f"{{:.2f}}{unit}")
 
     def outcome(model: Document) -> tuple[object, ...]:
         interval = "{:.1%} to {:.1%}".format(*model["robust_interval"])
         accuracies = percent(model["clean_accuracy"]), percent(model["robust_accuracy"]), interval
         return *accuracies, model["fooled"], size(model["sizes"]["mean"]), size(model["sizes"]["max"]), model["count"]
 
-    def published(model: Document) -> tuple[object, ...]:
+    def of_images(model: Document) -> tuple[object, ...]:
+        means, queries = model["means"], None if document["attack"]["name"] == "autoattack" else model["queries"]
+        return number(means["l2"], "{:.3f}"), number(means["psnr"], "{:.1f} dB"), number(queries, "{:.0f}")
+
+    def of_motion(model: Document) -> tuple[object, ...]:
         lengths = size(model["l"]), size(model["delta_a"]), number(model["delta_alpha"], "{:.2f}°")
         shares = number(model["delta_bone"], "{:.2%}"), percent(model["on_manifold"])
         return *lengths, *shares, number(model["queries"], "{:.0f}")
@@ -34,12 +40,15 @@ def attack_table(document: Document) -> None:
     header = "Model", "Clean", "Under attack", "95% interval", "Fooled", "Mean shift", "Max shift", "Count"
     table(header, [(name, *outcome(model)) for name, model in models.items()])
     click.echo()
-    header = "Model", "l", "Δa", "Δα", "ΔB/B", "On manifold", "Queries"  # type: ignore[assignment]
-    table(header, [(name, *published(model)) for name, model in models.items()])
-    click.echo("\nShifts are joint displacements, as medians over the fooled clips; the second table has their means.")
+    columns, measures, shifts = {
+        "clip": (["l", "Δa", "Δα", "ΔB/B", "On manifold"], of_motion, "joint displacements"),
+        "image": (["L2", "PSNR"], of_images, "changes of a value"),
+    }[noun]
+    table(["Model", *columns, "Queries"], [(name, *measures(model)) for name, model in models.items()])
+    click.echo(f"\nShifts are {shifts}, as medians over the fooled {noun}s; the second table has their means.")
     click.echo("One attack gives only an upper bound on robustness.")
     if already := document["in_target_class"]:
-        click.echo(f"{already} clips are of the target class, so they were not attacked; --source-class omits them.")
+        click.echo(f"{already} {noun}s are of the target class, so they were not attacked; --source-class omits them.")
     for name, model in models.items():
         for warning in _warnings(document, name, model):
             click.echo(f"Warning: {warning}")
@@ -50,6 +59,9 @@ def _manner(document: Document) -> Iterator[str]:
     settings, limits = document["attack"]["settings"], document["attack"].get("restriction", {})
     forms = {"mode": "{}", "loss": "{} loss", "norm": "least {}", "steps": "{} steps", "restarts": "{} runs"}
     forms |= {"eot": "EoT over {} draws", "queries": "{} queries", "change": "bones ±{:.0%}"}
+    forms |= {"width": "a frame of {:.0%} of the side"}
+    if document["attack"]["name"] == "autoattack":
+        del forms["steps"]
     yield from (form.format(settings[key]) for key, form in forms.items() if settings.get(key, _ENDLESS) != _ENDLESS)
     if settings.get("manifold") is False:
         yield "no manifold"
@@ -77,9 +89,9 @@ def _warnings(document: Document, name: str, model: Document) -> Iterator[str]:
     if model["stalled"]:
         cause = {"gradients": "the gradient vanished", "scores": "the scores never changed", "labels": "no start found"}
         advice = " Use --loss margin." * (access == "gradients" and settings.get("loss") == "ce")
-        count = f"{model['stalled']} of the clips that stand"
+        count = f"{model['stalled']} of the {document['noun']}s that stand"
         yield f"on {name} {cause[access]} for {count}, so they were not really tested.{advice}"
     if model["non_finite"]:
-        yield f"{name} gave NaN or infinity on {model['non_finite']} clips; do not trust its figure."
+        yield f"{name} gave NaN or infinity on {model['non_finite']} {document['noun']}s; do not trust its figure."
     if model["randomized"] and access == "gradients" and "eot" not in settings:
         yield f"{name} is randomised, so single gradients mislead. Use --eot 20."

@@ -53,7 +53,7 @@ def _show(document: Document, form: str | None) -> None:
     help="paper adds the published CIASA and BASAR to SMART.  [default: standard]",
 )
 @click.option("--published/--no-published", default=True, help="Run the published attacks too.  [default: on]")
-@click.option("--eps", metavar="SIZE", help="The budget to train and evaluate at.  [default: 10mm]")
+@click.option("--eps", metavar="SIZE", help="The budget to train and evaluate at.  [default: 10mm, or 8/255]")
 @click.option("--norm", metavar="linf|l2|l1|l0", help="Its norm.  [default: linf]")
 @options.on
 @options.limit
@@ -63,7 +63,7 @@ def _show(document: Document, form: str | None) -> None:
 @options.allow_code
 @options.fast_path
 @options.device
-@click.option("--batch-size", type=options.COUNT, help="Clips in each pass of the evaluation.  [default: 32]")
+@click.option("--batch-size", type=options.COUNT, help="Examples in each pass of the evaluation.  [default: 32]")
 @options.as_json
 def compare(as_json: bool, form: str | None, settings: dict[str, str], epochs: int | None, **job: Any) -> None:
     """Train and evaluate defences into one table. Repeat the command to resume.

@@ -31,7 +31,7 @@ _TRANSITION = click.option("--transition", metavar="power|exponential", help="Of
 
 def _attack(steps: int | str) -> tuple[Flag, ...]:
     return (
-        click.option("--eps", metavar="SIZE", help="The budget to train at.  [default: 10mm]"),
+        click.option("--eps", metavar="SIZE", help="The budget to train at.  [default: 10mm, or 8/255]"),
         click.option("--norm", metavar="linf|l2|l1|l0", help="Its norm.  [default: linf]"),
         click.option(
             "--steps", "attack_steps", type=options.COUNT, help=f"Of the training attack.  [default: {steps}]"
@@ -59,14 +59,17 @@ _DEFENSES: dict[str, tuple[str, tuple[Flag, ...]]] = {
     "bbc": ("Bayesian Boundary Correction: small Bayesian heads on the victim.", (options.bbc_recipe, *_HEADS)),
     "bbc-trades": ("BBC's heads, with the loss of TRADES.", (*_attack(3), *_HEADS)),
     "bbc-ccat": ("BBC's heads, with the loss of CCAT and a threshold.", (*_attack(40), _TRANSITION, *_HEADS)),
-    "noise": ("Gaussian noise on each input, as in bbc+noise.", (_AROUND, _sigma("10mm"))),
-    "flip": ("Rejects inputs whose class flips under noise, as in bbc+flip.", (_AROUND, _sigma("10mm"), _draws(8))),
+    "noise": ("Gaussian noise on each input, as in bbc+noise.", (_AROUND, _sigma("10mm, or 8/255"))),
+    "flip": (
+        "Rejects inputs whose class flips under noise, as in bbc+flip.",
+        (_AROUND, _sigma("10mm, or 8/255"), _draws(8)),
+    ),
     "smoothing": ("Randomised smoothing: noise, a filter in time, and a vote.", (_AROUND, *_VOTES)),
     "aaa": ("The same labels, with scores that mislead attacks on scores.", (_AROUND,)),
     "pgd-at": ("A new model, trained on PGD's adversaries.", (*_retrained(), _HALF)),
     "smart-at": ("A new model, trained on SMART's adversaries.", _retrained(20)),
-    "trades": ("A new model, trained to answer adversaries as it does clean clips.", _retrained()),
-    "mart": ("A new model, whose adversarial training stresses doubtful clips.", _retrained()),
+    "trades": ("A new model, trained to answer adversaries as it does clean examples.", _retrained()),
+    "mart": ("A new model, whose adversarial training stresses doubtful examples.", _retrained()),
     "fat": ("A new model, trained on attacks that stop soon after an error.", _retrained(10)),
     "awp": ("A new model, trained against changes to its weights too.", _retrained()),
     "rat": ("A new model: TRADES with the Taylor terms of weight noise.", _retrained()),

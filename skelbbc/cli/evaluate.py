@@ -36,9 +36,11 @@ def _show(document: Document, form: str | None) -> None:
     "--suite",
     type=click.Choice(["quick", "standard", "paper"]),
     default="standard",
-    help="paper is standard, with the published SMART, CIASA and BASAR beside it.  [default: standard]",
+    help="paper is standard, with the published attacks beside it.  [default: standard]",
 )
-@click.option("--eps", metavar="SIZE", help="The budget, such as 5mm or 2px.  [default: 10mm; 2-D: 0.6% of height]")
+@click.option(
+    "--eps", metavar="SIZE", help="The budget, such as 5mm.  [default: 10mm; 2-D: 0.6% of height; images: 8/255]"
+)
 @click.option("--norm", metavar="linf|l2|l1|l0", help="Its norm.  [default: linf]")
 @options.reach
 @click.option("--attack", "attacks", multiple=True, metavar="NAME|FILE.py:CLASS", help="One more. Repeatable.")
@@ -51,7 +53,7 @@ def _show(document: Document, form: str | None) -> None:
 @click.option(
     "--tpr",
     type=click.FloatRange(0, 1, min_open=True),
-    help="The share of correct validation clips that the threshold accepts.  [default: 0.99]",
+    help="The share of correct validation examples that the threshold accepts.  [default: 0.99]",
 )
 @click.option("--store-threshold/--no-store-threshold", default=True, help="For predict and export.  [default: on]")
 @click.option("--format", "form", type=click.Choice(["csv", "markdown", "latex"]), help="Print only the table, so.")

@@ -21,8 +21,9 @@ _LOST_SHOWN = 20
 def _show(document: Document) -> None:
     shape = ", ".join(str(size or "any") for size in document["shape"])
     click.echo("Wrote {file}".format(**document))
-    click.echo(f"It maps float32 {document['layout']} ({shape}), in {document['coordinates']} coordinates, to logits.")
-    click.echo("On {checked} test clips they differ from {model}'s by at most {difference:.1e}.".format(**document))
+    values = f"{document['coordinates']} coordinates" if document["joints"] else "[0, 1]"
+    click.echo(f"It maps float32 {document['layout']} ({shape}), in {values}, to logits.")
+    click.echo("On {checked} test {noun}s they differ from {model}'s by at most {difference:.1e}.".format(**document))
     if document["threshold"] is not None:
         click.echo(
             "A last logit, 'rejected', wins below the threshold {threshold:.6g}; --no-reject leaves it out.".format(

@@ -10,7 +10,7 @@ from skelbbc.cli.options import F
 
 _FLAGS = [
     click.option(
-        "--layout", metavar="LETTERS|pyg", help="Its input's axes, such as NCTVM or 'NT(VC)'.  [default: NMTVC]"
+        "--layout", metavar="LETTERS|pyg", help="Its input's axes, such as NCTVM or NHWC.  [default: NMTVC, or NCHW]"
     ),
     click.option(
         "--coordinates",

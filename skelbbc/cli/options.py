@@ -48,7 +48,7 @@ seed = click.option(
     "--seed", type=click.IntRange(0, 2**32 - 1), default=0, help="Seeds all random choices.  [default: 0]"
 )
 device = click.option("--device", default="auto", metavar="NAME", help="cpu, cuda or cuda:N.  [default: a GPU if any]")
-batch_size = click.option("--batch-size", type=COUNT, help="Clips in each pass through the model.  [default: 32]")
+batch_size = click.option("--batch-size", type=COUNT, help="Examples in each pass through the model.  [default: 32]")
 settings = click.option(
     "--set", "settings", multiple=True, callback=pairs, metavar="KEY=VALUE", help="A setting with no flag. Repeatable."
 )
@@ -64,7 +64,7 @@ heads = click.option("--heads", type=COUNT, help="BBC's heads.  [default: 5]")
 allow_code = click.option("--allow-code", is_flag=True, help="Import your own model or defence, as the run names it.")
 models = click.option("--model", "models", multiple=True, metavar="NAME", help="Repeatable.  [default: all]")
 on = click.option("--on", type=click.Choice(["val", "test"]), default="test", help="The split.  [default: test]")
-limit = click.option("--limit", type=COUNT, help="Take a class-balanced subset of this many clips.")
+limit = click.option("--limit", type=COUNT, help="Take a class-balanced subset of this many examples.")
 force = click.option("--force", is_flag=True, help="Attack again, though there are stored results.")
 reach = click.option("--reach", metavar="SIZE", help="How far l0 moves a coordinate.  [default: 1/6 of body height]")
 

@@ -39,8 +39,8 @@ def percent(share: float | None) -> str:
 
 
 def clips(document: Document) -> str:
-    data = "synthetic motion" if document["synthetic"] else document["data"]
-    return f"the {document['split']} clips of {data}"
+    synthetic = {"clip": "synthetic motion", "image": "the synthetic set"}[noun := document["noun"]]
+    return f"the {document['split']} {noun}s of {synthetic if document['synthetic'] else document['data']}"
 
 
 def clean_table(document: Document) -> None:

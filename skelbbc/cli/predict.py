@@ -37,7 +37,7 @@ def _show(document: Document) -> None:
 @options.batch_size
 @options.as_json
 def predict(files: tuple[Path, ...], as_json: bool, **job: Any) -> None:
-    """Classify raw recordings, prepared as the run's clips were. A long one gets a timeline."""
+    """Classify raw recordings or images, prepared as the run's data was. A long recording gets a timeline."""
     from skelbbc import runs
 
     described = data_options.take(job)

@@ -9,14 +9,14 @@ _FOR_RESUMING = {"run", "classifier", "allow_code", "device", "as_json", "fast",
 
 
 @click.command()
-@click.option("--data", metavar="NAME|PATH", help="`synthetic`, a prepared dataset, or raw data.")
+@click.option("--data", metavar="NAME|PATH", help="`synthetic`, `synthetic-images`, a prepared dataset, or raw data.")
 @click.option(
     "--classifier",
     metavar="NAME",
-    help="stgcn, ctrgcn, sgn or msg3d; or your own, as file.py:Name, package.module:Name or model.onnx.  "
-    "[default: stgcn]",
+    help="stgcn, ctrgcn, sgn or msg3d; for images resnet18, resnet20, vgg16, wrn28-10, wrn34-10 or modela; or your "
+    "own, as file.py:Name, package.module:Name or model.onnx.  [default: stgcn, or resnet18]",
 )
-@click.option("--size", metavar="full|small|tiny", help="[default: full on a GPU and for NTU, else small]")
+@click.option("--size", metavar="full|small|tiny", help="[default: full on a GPU, for NTU and for images, else small]")
 @click.option(
     "--stream",
     "streams",
@@ -33,12 +33,13 @@ _FOR_RESUMING = {"run", "classifier", "allow_code", "device", "as_json", "fast",
 )
 @click.option(
     "--expects",
-    metavar="official|store",
-    help="The clips that --weights were trained on.  [default: official, if they could be]",
+    metavar="NAME",
+    help="The clips that --weights were trained on: official or store. For images, the normalisation: imagenet, "
+    "cifar10, half or none.  [default: official, if they could be; imagenet]",
 )
 @click.option("--training", metavar="official|quick", help="The victim's recipe.  [default: official at full size]")
 @click.option("--epochs", type=options.COUNT, help="The victim's epochs.  [default: the recipe's]")
-@click.option("--accumulate", type=options.COUNT, help="Passes of --batch-size clips in each of its updates.")
+@click.option("--accumulate", type=options.COUNT, help="Passes of --batch-size examples in each of its updates.")
 @click.option("--class-weights", metavar="balanced|A,B", help="Weigh its loss, for rare classes.  [default: none]")
 @click.option("--defense", metavar="bbc|none", help="What to fit behind the victim.  [default: bbc]")
 @options.bbc_recipe

@@ -43,6 +43,7 @@ class Domain(ABC):
     """What training, samplers, defences and generic attacks may know about their inputs."""
 
     noun: ClassVar[str] = "example"  # what messages call one input
+    subject: ClassVar[str] = "examples"  # and the data as a whole
 
     @property
     @abstractmethod

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skelbbc.attacks import BASAR, SMART, Attack, AuthorsCIASA, ConfidentError
+from skelbbc.attacks import Access, ConfidentError
 from skelbbc.core.examples import Batch, TensorExamples
 from skelbbc.core.streams import Streams
 from skelbbc.core.threats import THREATS
+from skelbbc.evaluation.protocols import protocol
 from skelbbc.evaluation.suites import Campaign
 from skelbbc.evaluation.summary import figure, share, summarize
 from skelbbc.training.loop import seeded
@@ -50,7 +51,10 @@ def natural_faults(campaign: Campaign, threshold: float | None) -> list[dict[str
     for name, (title, fault) in bench.domain.faults().items():
         answers = bench.subject.answers(bench.examples, name, fault)
         rejected = None if threshold is None else share(answers.score < threshold)
-        rows.append({"name": name, "title": title, **figure(answers.accuracy), "rejected": rejected})
+        wrong = answers.prediction != bench.examples.labels
+        error = None if threshold is None else share(wrong[answers.score >= threshold])
+        screened = {"rejected": rejected, "thresholded_error": error}
+        rows.append({"name": name, "title": title, **figure(answers.accuracy), **screened})
     return rows
 
 
@@ -78,18 +82,17 @@ def distal_examples(campaign: Campaign, threshold: float | None) -> dict[str, An
 
 
 def published_protocol(campaign: Campaign) -> list[dict[str, Any]]:
-    """As BBC's authors attack: on the model itself, on the cross-entropy, and with no budget."""
-    bench, rows = campaign.bench, []
-    domain: Any = bench.domain
-    if not campaign.suite.published or not SMART.suits(domain):
-        return []
-    attacks: list[Attack] = [SMART.recipe("authors", domain), AuthorsCIASA(domain)] * (campaign.gradients is not None)
-    attacks += [BASAR(domain)] * bool(bench.references)
-    for attack in (attack for attack in attacks if attack.name in campaign.suite.protocol):
-        title, every = attack.name.upper(), torch.ones_like(bench.correct)
-        outcome = bench.run(f"published-{attack.name}", f"{title} as published", attack, every, listed=True)
+    """As BBC's authors attack: on the model itself, with nothing adapted to it."""
+    bench, suite, rows = campaign.bench, campaign.suite, []
+    possible = {Access.GRADIENTS: campaign.gradients is not None, Access.LABELS: bool(bench.references)}
+    for entry in protocol(bench.domain) if suite.published else ():
+        title, attack, every = entry.title, entry.attack, torch.ones_like(bench.correct)
+        if not possible.get(attack.access, True) or (suite.brief and not entry.brief):
+            continue
+        outcome = bench.run(f"published-{entry.name}", f"{title} as published", attack, every, listed=True)
         assert outcome.folder is not None
         found = summarize(outcome.folder.read(adversarial=False))
         sizes = {"mean_shift": found["sizes"]["mean"], "l": found["means"].get("l")}
-        rows.append({"name": attack.name, "title": title, **figure(outcome.accuracy), **sizes})
+        budget = attack.threat and bench.domain.format_threat(attack.threat)
+        rows.append({"name": entry.name, "title": title, "budget": budget, **figure(outcome.accuracy), **sizes})
     return rows

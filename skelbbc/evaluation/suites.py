@@ -45,7 +45,7 @@ class Suite:
     rivals: int = 0  # classes to aim at; with none, only the first two gradient attacks run
     stress: bool = False  # unseen threats and distal examples, which are no part of the worst case
     published: bool = False
-    protocol: tuple[str, ...] = ("smart", "ciasa", "basar")  # the published attacks to run
+    brief: bool = False  # only the main attack of the published protocol
 
 
 _STANDARD = Suite("standard", steps=100, short=50, queries=1000, eot=8, rivals=5, stress=True)

@@ -18,7 +18,7 @@ from skelbbc.image.perception import Perception, find_perception
 
 _BUDGETS = {"linf": "8/255", "l2": "128/255", "l1": "12"}
 # BBC's λ is set for motion. With this factor it gives chains on images about the same pull towards the clean example.
-_PAPER_SCALE = 1e-2
+_PAPER_SCALE = 0.05
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class ImageDomain(Domain):
     """Batches are float32 (images, channels, height, width), in [0, 1]."""
 
     noun: ClassVar[str] = "image"
+    subject: ClassVar[str] = "images"
     units: ClassVar[str] = "intensity"
     display_unit: ClassVar[tuple[str, float]] = "/255", 1 / 255
 

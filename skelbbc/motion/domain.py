@@ -27,6 +27,7 @@ class MotionDomain(Domain):
     """Batches are float32 (clips, persons, frames, joints, axes), y up. An absent person is all zeros."""
 
     noun: ClassVar[str] = "clip"
+    subject: ClassVar[str] = "motion"
 
     skeleton: Skeleton
     body_height: float = 1.6  # from the lowest joint to the highest, in `units`

@@ -14,7 +14,7 @@ from skelbbc.core.models import fast_path_settings, is_randomized
 from skelbbc.core.settings import changed, setting_types
 from skelbbc.evaluation import summarize
 from skelbbc.evaluation.stored import complete
-from skelbbc.motion import MotionRestriction
+from skelbbc.motion import MotionDomain, MotionRestriction
 from skelbbc.runs import choosing
 from skelbbc.runs.folder import Run
 from skelbbc.runs.models import identity, load_model, pick_device, report, require_gradients
@@ -67,6 +67,8 @@ def attack(
             changes["target"] = choosing.class_number(named, classes)
         chosen = _within(choosing.build_attack(name, domain, recipe, changes), eps, norm, reach)
         if (joints, frames, bone_cap) != (None,) * 3:
+            if not isinstance(domain, MotionDomain):
+                raise UsageError(f"--joints, --frames and --bone-cap are for motion, not for {domain.subject}.")
             limits = MotionRestriction.parse(domain.skeleton, store.shape[1], joints, frames, bone_cap)
             chosen = replace(chosen, restriction=limits)
         goal = choosing.build_goal(target, confident, classes)

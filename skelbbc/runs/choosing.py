@@ -11,19 +11,19 @@ import numpy as np
 
 from skelbbc.attacks import ATTACKS, CIASA, Attack, AuthorsCIASA, ConfidentError, Goal, LeastLikely, Target
 from skelbbc.core import parallel, plugins
+from skelbbc.core.domain import Domain
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.examples import Examples
 from skelbbc.core.plugins import guarded, is_own
 from skelbbc.core.settings import setting_types
 from skelbbc.core.weights import read_weights, write_weights
 from skelbbc.datasets import Store
-from skelbbc.motion import MotionDomain
 from skelbbc.motion.discriminator import PoseDiscriminator
 from skelbbc.runs.folder import VICTIM, ModelFolder, Run
 from skelbbc.training import train_discriminator
 
 
-def build_attack(name: str, domain: MotionDomain, recipe: str, settings: Mapping[str, object]) -> Attack:
+def build_attack(name: str, domain: Domain, recipe: str, settings: Mapping[str, object]) -> Attack:
     """A built-in attack, or a user's `file.py:Class`, which gets the default threat unless it sets its own."""
     if not is_own(name):
         kind = choose("attack", name, ATTACKS)
@@ -53,10 +53,10 @@ def with_discriminator(attack: Attack, run: Run, store: Store) -> Attack:
 
     def train() -> None:
         if not path.exists():
-            write_weights(path, train_discriminator(store.domain, store.split("train")).state_dict())
+            write_weights(path, train_discriminator(store.motion, store.split("train")).state_dict())
 
     parallel.lead(train)
-    discriminator = PoseDiscriminator(store.domain.skeleton)
+    discriminator = PoseDiscriminator(store.motion.skeleton)
     discriminator.load_state_dict(read_weights(path, as_saved=True))
     return replace(attack, discriminator=discriminator)
 
@@ -87,7 +87,7 @@ def find_surrogate(run: Run, name: str | Path) -> tuple[Run, ModelFolder]:
         return run, run.models((str(name),))[0]
     other, model = (run.other(path.parent), path.name) if (path / "model.json").exists() else (run.other(path), VICTIM)
     ours, theirs = (_inputs(each) for each in (run, other))
-    if differing := [key for key in ours if ours[key] != theirs[key]]:
+    if differing := [key for key in ours if ours[key] != theirs.get(key)]:
         raise DataError(f"{other.path}: it cannot stand in for {run.path}, as the two differ in their {differing[0]}.")
     return other, other.models((model,))[0]
 
@@ -95,9 +95,10 @@ def find_surrogate(run: Run, name: str | Path) -> tuple[Run, ModelFolder]:
 def _inputs(run: Run) -> dict[str, Any]:
     problem = run.problem
     return {
-        "joints": problem.domain.skeleton.joints,
+        "kind of data": problem.domain.noun,
+        "joints": problem.joints,
         "units": problem.domain.units,
-        "shape of clips": problem.shape,
+        f"shape of {problem.domain.noun}s": problem.shape,
         "classes": problem.classes,
     }
 
@@ -110,5 +111,5 @@ def pick_examples(run: Run, store: Store, on: str, limit: int | None, classes: S
         wanted = [class_number(name, store.description.classes) for name in classes]
         examples = examples.subset(np.flatnonzero(np.isin(examples.labels, wanted)))
     if not examples:
-        raise DataError(f"{run.path}: its data has no {on} clips{' of that class' * bool(classes)}.")
+        raise DataError(f"{run.path}: its data has no {on} {store.domain.noun}s{' of that class' * bool(classes)}.")
     return examples.limit(limit)

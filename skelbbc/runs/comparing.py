@@ -53,7 +53,7 @@ def compare(
 ) -> dict[str, Any]:
     """Fit what is missing, evaluate it, and write the table. The same call resumes. The arguments are the command's."""
     plan, common = choose("suite", suite, SUITES), dict(settings or {})
-    plan = replace(plan, published=published, protocol=plan.protocol if plan.published else ("smart",))
+    plan = replace(plan, published=published, brief=not plan.published)
     if (classifiers or size) and not data:
         raise UsageError("--classifier and --size are for new runs, so they need --data.")
     if out is not None and any(path.is_file() for path in (Path(out), *Path(out).parents)):
@@ -62,7 +62,7 @@ def compare(
     given = [Run.open(run) for run in _listed(runs) or [None] * (not data)]
     opened = {run.path: run if run in _listed(runs) else Run(run.path, allow_code=allow_code) for run in given}
     sites = lineup.stored_sites(list(opened.values()), chosen)
-    sites += lineup.new_sites(root, _listed(data), _listed(classifiers) or ["stgcn"], size, chosen or [0], common)
+    sites += lineup.new_sites(root, _listed(data), _listed(classifiers), size, chosen or [0], common)
 
     entries = lineup.parse_entries(_listed(defenses) or ["bbc"]) if defenses or data else None
     names = {model.name for run in opened.values() for model in run.all_models() if model.finished}

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from skelbbc.classifiers.own.black_boxes import onnx_function
+from skelbbc.classifiers.own.inputs import Coordinates
 from skelbbc.classifiers.own.model import OwnModel
 from skelbbc.core.errors import SkelbbcError, UsageError, choose, needs, reason
 from skelbbc.core.examples import Batch
@@ -87,6 +88,7 @@ def export(
             raise UsageError(f"{folder.path}: its noise does not fit your model's own input. Give --no-reject.")
         standalone, classes = Rejecting(standalone, threshold, original).eval(), [*classes, "rejected"]
     about |= {"shape": [None, *feed(batch).shape[1:]], "classes": classes, "output": "logits", "threshold": threshold}
+    about["noun"] = run.problem.domain.noun
 
     is_graph = run.job["victim"].get("interface", {}).get("layout") == "pyg"
     log.info("Exporting %s", folder.name)
@@ -127,10 +129,10 @@ def _standalone(model: nn.Module, run: Run) -> tuple[nn.Module, Tensor, Callable
     for part in model.modules():
         part.training = False
     about = {
-        "layout": "NMTVC",
+        "layout": run.problem.layout,
         "coordinates": "store",
         "steps": data["steps"],
-        "joints": list(run.problem.domain.skeleton.joints),
+        "joints": list(run.problem.joints),
     }
     if own is None:
         return model, torch.arange(len(data["classes"])), lambda batch: batch.inputs, about
@@ -143,13 +145,14 @@ def _standalone(model: nn.Module, run: Run) -> tuple[nn.Module, Tensor, Callable
 
     for part in (part for part in model.modules() if isinstance(part, OwnModel)):
         part.takes_own_input = True
-    about["joints"] = [about["joints"][joint] for joint in own.coordinates.order.tolist()]
+    if isinstance(own.coordinates, Coordinates):
+        about["joints"] = [about["joints"][joint] for joint in own.coordinates.order.tolist()]
     about |= {
         "layout": own.layout.replace("pyg", "NMTVC"),
         "coordinates": own.interface.coordinates,
         "scores": own.interface.scores,
     }
-    if own.coordinates.restores:
+    if own.interface.coordinates == "source":
         del about["steps"]
     return _Reordered(model, own.order.argsort()).eval(), own.order.argsort(), feed, about
 
@@ -187,7 +190,7 @@ def _write_pt2(program: Any, path: Path, about: str) -> Reloaded:
 
 def _write_onnx(program: Any, path: Path, about: str) -> Reloaded:
     converted: Any = torch.onnx.export(
-        program, dynamo=True, verbose=False, input_names=["clips"], output_names=["logits"]
+        program, dynamo=True, verbose=False, input_names=[json.loads(about)["noun"] + "s"], output_names=["logits"]
     )
     converted.model.metadata_props["skelbbc"] = about
     path.write_bytes(converted.model_proto.SerializeToString())

@@ -16,12 +16,14 @@ from skelbbc.core.files import Format, is_locked
 from skelbbc.core.progress import log
 from skelbbc.datasets import DataOptions, Store, open_data
 from skelbbc.datasets.sources import is_prepared, replaced_stores
+from skelbbc.image import ImageDomain
 from skelbbc.motion import MotionDomain
 
 RUN_FORMAT, MODEL_FORMAT = Format("run", 1), Format("model", 1)
 ROOT = Path("runs")
 VICTIM = "victim"
 _RENDERS = "renders"
+_DOMAINS: dict[str, type[MotionDomain | ImageDomain]] = {"motion": MotionDomain, "image": ImageDomain}
 
 
 def check_name(name: str) -> str:
@@ -124,7 +126,7 @@ class Run:
     @property
     def problem(self) -> Problem:
         data, prepared = self.record["data"], self.record["data"]["preparation"]
-        domain = MotionDomain.from_description(data["domain"])
+        domain = _DOMAINS[data["domain"]["kind"]].from_description(data["domain"])
         return Problem(domain, data["classes"], data["shape"], prepared["has_scores"], prepared["source"])
 
     @classmethod
@@ -205,7 +207,8 @@ class Run:
         store = open_data(source, None if is_prepared(source) else DataOptions(**stored.get("options", {})))
         if store.fingerprint != stored["fingerprint"]:
             raise DataError(
-                f"{source}: these are not the clips that {self.path} was trained on. Give those with --data."
+                f"{source}: these are not the {self.problem.domain.noun}s that {self.path} was trained on. "
+                "Give those with --data."
             )
         return store
 

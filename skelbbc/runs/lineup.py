@@ -4,19 +4,21 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from skelbbc import classifiers
 from skelbbc.classifiers.own import factory
-from skelbbc.core import plugins
+from skelbbc.core import parallel, plugins
 from skelbbc.core.domain import Domain
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.files import digest
 from skelbbc.core.settings import changed, setting_types
+from skelbbc.datasets import Store, open_data
 from skelbbc.defenses import DEFENSES, Retraining
-from skelbbc.runs import kinds
+from skelbbc.runs import kinds, victims
 from skelbbc.runs.folder import VICTIM, Run, check_name
 from skelbbc.training import TrainingSettings
 
@@ -140,9 +142,11 @@ def new_sites(
     if size is not None:
         choose("size", size, dict.fromkeys(classifiers.SIZES))
     sites = []
-    for data, backbone, seed in product(datasets, backbones, seeds):
-        if not (is_own := factory.is_own(backbone)):
-            choose("classifier", backbone, classifiers.CLASSIFIERS)
+    for data, named, seed in product(datasets, backbones or [None], seeds):
+        if named is not None and not factory.is_own(named):
+            victims.check_name(named)
+        backbone = victims.named(named, Store(parallel.lead(partial(_prepared, data))))
+        is_own = factory.is_own(backbone)
         source = Path(data).expanduser()
         job = {
             "data": str(source.resolve()) if source.exists() else str(data),
@@ -153,6 +157,10 @@ def new_sites(
         title = re.sub(r"[^\w-]+", "-", f"{Path(backbone).name}-{Path(str(job['data'])).name}")[:80]
         sites.append(Site(root / f"compare-{title}-{digest(job)[:6]}-seed{seed}", seed, job))
     return list({site.path: site for site in sites}.values())
+
+
+def _prepared(data: str | Path) -> Path:
+    return open_data(data).path
 
 
 def stored_sites(runs: Sequence[Run], seeds: Sequence[int] | None) -> list[Site]:

@@ -127,7 +127,7 @@ def warn_if_edited(folder: ModelFolder) -> None:
 def _threshold(model: nn.Module, val: Examples, seed: int, batch_size: int) -> dict[str, float]:
     scores = Subject(model, val, seed, batch_size).correct_scores(val) if val else torch.empty(0)
     if not len(scores):
-        log.warning("There is no correctly classified validation clip to set a threshold on, so nothing is rejected.")
+        log.warning("There is no correct validation example to set a threshold on, so nothing is rejected.")
         return {}
     return {"threshold": threshold_at(scores, TPR), "threshold_tpr": TPR}
 
@@ -204,7 +204,8 @@ def identity(run: Run, folder: ModelFolder) -> list[dict[str, Any]]:
 def report(run: Run, models: dict[str, dict[str, Any]], **more: Any) -> dict[str, Any]:
     """The document that a workflow returns, and that `--json` prints."""
     data = run.record["data"]
-    return {"run": str(run.path), "data": data["name"], "synthetic": data["synthetic"], **more, "models": models}
+    about = {"data": data["name"], "synthetic": data["synthetic"], "noun": run.problem.domain.noun}
+    return {"run": str(run.path), **about, **more, "models": models}
 
 
 def clean_report(run: Run, names: tuple[str, ...] = ()) -> dict[str, Any]:

@@ -82,6 +82,10 @@ def _table(cells: list[Cell], against: str, norm: str, eps: str | None) -> dict[
         "epochs": run.job["training"] and run.job["training"]["epochs"],
         "threat": threat.describe() | {"text": domain.format_threat(threat)},
         "units": domain.units,
+        "noun": domain.noun,
+        "protocol": {
+            row["name"]: {key: row[key] for key in ("title", "budget", "count")} for row in cells[0].figures["paper"]
+        },
         "count": cells[0].figures["count"],
         "runs": list(dict.fromkeys(str(cell.run.path) for cell in cells)),
         "rows": rows,

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 import skelbbc
-from skelbbc import classifiers
-from skelbbc.classifiers import Interface, Problem
+from skelbbc.classifiers import Interface, Problem, images
 from skelbbc.classifiers.own import factory
 from skelbbc.classifiers.own.black_boxes import NO_GRADIENT, BlackBox
 from skelbbc.core import parallel, plugins
@@ -36,7 +35,7 @@ _CPU = torch.device("cpu")
 def train(
     data: str | Path,
     *,
-    classifier: str = "stgcn",
+    classifier: str | None = None,
     size: str | None = None,
     streams: Sequence[str] = (),
     weights: str | Path | Sequence[str | Path] | None = None,
@@ -57,26 +56,29 @@ def train(
 
     Each of `settings` goes to the victim's training or to the defence, whichever has it, or to both. `data_options`
     and `strict` are for raw data, and `interface` and `pretrained` for a model of your own. The defence is `bbc`,
-    unless the victim gives no gradients.
+    unless the victim gives no gradients. The classifier is by default `stgcn`, or `resnet18` for images.
     """
     files = [Path(path).expanduser() for path in ([weights] if isinstance(weights, str | Path) else weights or ())]
-    is_own, options, chosen = factory.is_own(classifier), data_options or DataOptions(), pick_device(device)
-    if is_own:
+    is_own, options, chosen = factory.is_own(classifier or ""), data_options or DataOptions(), pick_device(device)
+    if classifier and is_own:
         if size or streams or expects:
             raise UsageError("--size, --stream and --expects are for the built-in classifiers.")
         classifier = factory.resolved(classifier)
         if options.frames is None and str(options.window).isdecimal():  # it was made for windows as they are
             options = replace(options, frames=int(str(options.window)))
     else:
-        choose("classifier", classifier, classifiers.CLASSIFIERS)
+        victims.check_name(classifier or "stgcn")
         if pretrained or interface not in (None, Interface()):
             raise UsageError("--layout, --coordinates and their like are for your own model, such as model.py:build.")
     changes, plan = _divide(settings or {}, defense or "bbc", recipe, seed)
     with parallel.joined(chosen):
         store = _open(data, options, strict)
+        classifier = victims.named(classifier, store)
         with seeded(_CPU, seed, 0):
             if is_own:
                 victim, built = victims.settle_own(classifier, store, files, interface or Interface(), chosen)
+            elif classifier in images.CLASSIFIERS:
+                victim, built = victims.settle_image_network(classifier, store, files, size, streams, expects)  # type: ignore[assignment]
             else:
                 large = chosen.type == "cuda" or store.description.name in ("ntu60", "ntu120")
                 size = size or ("" if files else "full" if large else "small")
@@ -125,9 +127,10 @@ def _open(data: str | Path, options: DataOptions, strict: bool) -> Store:
 
 
 def _check(data: str | Path, store: Store, victim: Mapping[str, Any], needs_training: bool) -> None:
+    advice = "Add more subjects." if Problem.of(store).joints else "Add more of each class."
     for split in ("train", "test") if needs_training else ("test",):
         if not store.split(split):
-            raise DataError(f"{data}: none of these clips belongs to the {split} split. Add more subjects.")
+            raise DataError(f"{data}: none of these {store.domain.noun}s belongs to the {split} split. {advice}")
     if len(store.description.classes) < 2:
         raise DataError(f"{data}: has only the class '{store.description.classes[0]}'. A classifier needs two.")
     if victim.get("interface", {}).get("coordinates") == "source" and (store.lengths != store.shape[1]).mean() > 0.5:
@@ -167,7 +170,7 @@ def _find_or_create(
     if path is None and (stopped := [run for run in list_runs() if same(run) and run.status == "unfinished"]):
         log.info("Resuming the unfinished run %s, which has the same settings.", stopped[-1].path)
         return stopped[-1].path
-    is_name = source == "synthetic" or store.path == (data_home() / f"{source}.h5").absolute()
+    is_name = source in ("synthetic", "synthetic-images") or store.path == (data_home() / f"{source}.h5").absolute()
     about = store.description
     data = {
         "name": about.name,
@@ -189,7 +192,7 @@ def _find_or_create(
 
 def _carry_out(run: Run, store: Store, device: str) -> dict[str, Any]:
     job, counts = run.job, (len(store.split(name)) for name in ("train", "val", "test"))
-    log.info("Data: %s, %d train, %d val and %d test clips", store.description.name, *counts)
+    log.info("Data: %s, %d train, %d val and %d test %ss", store.description.name, *counts, store.domain.noun)
     size, processes = (
         f", size {job['size']}" * bool(job["size"]),
         f", {parallel.size()} processes" * (parallel.size() > 1),
@@ -248,7 +251,10 @@ def _warn_near_chance(run: Run, store: Store) -> None:
     if not run.job["weights"]:
         cause = "Train it for longer, or with --class-weights balanced if a class is rare."
     elif "interface" in run.job["victim"]:
-        cause = "Check --coordinates, --layout and the order of --classes."
+        inputs = "--coordinates" if run.problem.joints else "that it normalises its inputs itself"
+        cause = f"Check {inputs}, --layout and the order of --classes."
+    elif run.job["classifier"] in images.CLASSIFIERS:
+        cause = "Check --expects, and that the classes are in the order that the weights were trained on."
     else:
         cause = "Were the weights trained on another stream, or on data prepared in another way?"
     log.warning("The victim's balanced test accuracy is %.1f%%, which is near chance. %s", 100 * reached, cause)

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from skelbbc import classifiers
-from skelbbc.classifiers import Interface, Problem, recipes
+from skelbbc.classifiers import Interface, Problem, images, recipes
 from skelbbc.classifiers.own import factory
 from skelbbc.classifiers.own.model import OwnModel
 from skelbbc.classifiers.registry import JOINTS
@@ -28,11 +28,45 @@ from skelbbc.core.weights import read_notes
 from skelbbc.datasets import Store
 from skelbbc.datasets.pipelines import PIPELINES
 from skelbbc.defenses.retraining.adv_bnn import Variational
-from skelbbc.motion import NTU, augment
+from skelbbc.motion import NTU, MotionDomain
 from skelbbc.training import TrainingSettings
+
+_MANY_IMAGES = 10_000  # from which the long recipe pays
 
 Settings = dict[str, Any]
 Built = tuple[nn.Module, nn.Module]  # the victim, and the part of it whose weights are kept
+
+
+def check_name(name: str) -> None:
+    choose("classifier", name, classifiers.CLASSIFIERS | images.CLASSIFIERS)
+
+
+def named(name: str | None, store: Store) -> str:
+    """The classifier, if it suits this data; or the usual one for it."""
+    known = list(classifiers.CLASSIFIERS if isinstance(store.domain, MotionDomain) else images.CLASSIFIERS)
+    if name is not None and name not in known and not factory.is_own(name):
+        subject = store.domain.subject
+        raise UsageError(f"{store.description.name} holds {subject}, which {name} cannot take. Use {', '.join(known)}.")
+    return name or known[0]
+
+
+def settle_image_network(
+    name: str, store: Store, weights: Sequence[Path], size: str | None, streams: Sequence[str], expects: str | None
+) -> tuple[Settings, Built | None]:
+    """`expects` is the normalisation."""
+    if streams or len(weights) > 1:
+        raise UsageError(f"{name} has no streams, and takes one --weights.")
+    noted = read_notes(weights[0]).get("expects") if weights else None
+    settings = {"size": size or "full", "expects": expects or noted or "imagenet"}
+    if not weights:
+        with torch.device("meta"):  # only to refuse bad settings before there is a run
+            build(name, settings, Problem.of(store), ())
+        return settings, None
+    classes = len(store.description.classes)
+    model, found = images.load(weights[0], name, store.shape, classes, size=size, normalisation=settings["expects"])
+    if not expects and not noted:
+        log.info("Taking %s to expect ImageNet's normalisation; --expects changes that.", weights[0])
+    return settings | {"size": found}, (model, model)
 
 
 def settle_backbone(
@@ -52,7 +86,7 @@ def settle_backbone(
     problem = Problem.of(store)
     model, size = _loaded(name, problem, weights, size or None, chosen)
     fits_ntu = (
-        size == "full" and store.domain.skeleton == NTU and store.shape[3] == 3 and len(problem.classes) in (60, 120)
+        size == "full" and store.motion.skeleton == NTU and store.shape[3] == 3 and len(problem.classes) in (60, 120)
     )
     assumed = expects or notes.get("expects") or ("official" if fits_ntu else "store")
     if choose("value of --expects", assumed, {"official": True, "store": False}):
@@ -98,6 +132,11 @@ def build(name: str, settings: Mapping[str, Any], problem: Problem, weights: Seq
         module = _own_module(name, problem, Interface(**settings["factory"]), weights)
         own = OwnModel(module, _short(name), problem, Interface(**settings["interface"]), settings["unsquash"])
         return own.eval(), module
+    if name in images.CLASSIFIERS:
+        job = name, problem.shape, len(problem.classes)
+        how = {"size": settings["size"], "normalisation": settings["expects"]}
+        network = images.load(weights[0], *job, **how)[0] if weights else images.create(*job, **how)
+        return network, network
     if weights:
         return _adapted(
             _loaded(name, problem, weights, settings["size"], settings["streams"])[0], name, settings, problem
@@ -108,7 +147,7 @@ def build(name: str, settings: Mapping[str, Any], problem: Problem, weights: Seq
         "size": settings["size"],
         "streams": settings["streams"],
     }
-    model = classifiers.create(name, problem.domain.skeleton, len(problem.classes), **shape)
+    model = classifiers.create(name, problem.motion.skeleton, len(problem.classes), **shape)
     return _adapted(model, name, settings, problem)
 
 
@@ -125,13 +164,15 @@ def training(
     name: str, size: str | None, recipe: str | None, changes: dict[str, Any], store: Store, device: torch.device
 ) -> dict[str, Any]:
     """An official recipe keeps the size of its updates, however many clips fit in a pass."""
-    recipe, about = recipe or ("official" if size == "full" else "quick"), store.description
+    few = name in images.CLASSIFIERS and len(store) < _MANY_IMAGES
+    recipe, about = recipe or ("official" if size == "full" and not few else "quick"), store.description
     values = recipes.training_recipe(name, recipe, classes=len(about.classes), split=about.options.get("split"))
     update = values.get("batch_size", changes.get("batch_size", TrainingSettings.batch_size))
     in_pass = changes.get("batch_size") or recipes.clips_in_a_pass(name, size, device.type == "cuda") or update
     passes = {"batch_size": in_pass, "accumulate": math.ceil(update / in_pass)}
     settings = TrainingSettings(**values | passes | changes)
-    choose("augmentation", settings.augmentation, augment.KINDS)
+    with torch.random.fork_rng(devices=[]):
+        store.domain.augment_batch(store.batch([0]), settings.augmentation)  # refuses a kind that it does not have
     if settings.class_weights not in ("none", "balanced") and settings.class_weights.count(",") + 1 != len(
         about.classes
     ):
@@ -155,7 +196,7 @@ def _own_module(name: str, problem: Problem, interface: Interface, weights: Sequ
 def _loaded(
     name: str, problem: Problem, weights: Sequence[Path], size: str | None, streams: Sequence[str]
 ) -> tuple[nn.Module, str]:
-    (persons, _, _, axes), skeleton = problem.shape, problem.domain.skeleton
+    (persons, _, _, axes), skeleton = problem.shape, problem.motion.skeleton
     return classifiers.load(
         weights, name, skeleton, len(problem.classes), axes=axes, size=size, persons=persons, streams=streams
     )
@@ -168,12 +209,15 @@ def _adapted(model: nn.Module, name: str, settings: Mapping[str, Any], problem: 
 
 @contextmanager
 def _probe(problem: Problem, device: torch.device) -> Iterator[torch.Tensor]:
-    """Two clips of seeded noise, with their extras beside them."""
-    noise, axes = torch.from_numpy(np.random.default_rng(0).random((2, *problem.shape), np.float32)), problem.shape[3]
+    """Two examples of seeded noise, with their extras beside them."""
+    noise, axes = torch.from_numpy(np.random.default_rng(0).random((2, *problem.shape), np.float32)), problem.shape[-1]
+    if not problem.joints:
+        yield noise.to(device)
+        return
     with beside(
         {"origins": torch.zeros(2, axes), "rotations": torch.eye(axes).expand(2, -1, -1), "scores": noise[..., 0]}
     ):
-        yield noise.to(device) * problem.domain.body_height
+        yield noise.to(device) * problem.motion.body_height
 
 
 @torch.no_grad()

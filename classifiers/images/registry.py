@@ -1,0 +1,79 @@
+"""The built-in image classifiers, by name and size."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from skelbbc.classifiers.images.network import ImageNetwork
+from skelbbc.classifiers.images.plain import model_a, vgg16
+from skelbbc.classifiers.images.wide import wide_resnet
+from skelbbc.core.errors import DataError, UsageError, choose
+from skelbbc.core.weights import Weights, differences, first_of, read_weights
+from skelbbc.image.layers import Normalise
+from skelbbc.image.resnet import ResNetBody
+
+CLASSIFIERS = {"resnet18": 512, "vgg16": 512, "resnet20": 64, "wrn28-10": 640, "wrn34-10": 640, "modela": 512}  # widths
+_DIVISORS = {"full": 1, "small": 2, "tiny": 4}  # of every width
+_COARSE_FROM = 128  # pixels a side, from which ResNet-18 has ImageNet's stem
+_MODEL_A_SIDE = 80
+
+
+def create(
+    name: str, shape: Sequence[int], classes: int, *, size: str = "full", normalisation: str = "imagenet"
+) -> ImageNetwork:
+    """For images of `shape`, which is (channels, height, width)."""
+    (channels, *sides), divisor = shape, choose("size", size, _DIVISORS)
+    width = choose("image classifier", name, CLASSIFIERS) // divisor
+    body: nn.Module
+    if name == "resnet18":
+        widths = width // 8, width // 4, width // 2, width
+        body = ResNetBody(channels, widths, 2, projects=True, coarse=min(sides) >= _COARSE_FROM)
+    elif name == "resnet20":
+        body = ResNetBody(channels, (width // 4, width // 2, width), 3, projects=False, coarse=False)
+    elif name.startswith("wrn"):
+        body = wide_resnet(channels, int(name[3:5]), width)
+    elif name == "modela" and min(sides) < _MODEL_A_SIDE:
+        raise UsageError(
+            f"modela needs at least {_MODEL_A_SIDE} pixels a side, as STL-10 has; these have {min(sides)}."
+        )
+    else:
+        body = (vgg16 if name == "vgg16" else model_a)(channels, divisor)
+    return ImageNetwork(Normalise(normalisation, channels), body, width, classes)
+
+
+def load(
+    path: Path,
+    name: str,
+    shape: Sequence[int],
+    classes: int,
+    *,
+    size: str | None = None,
+    normalisation: str = "imagenet",
+) -> tuple[ImageNetwork, str]:
+    """A classifier in eval mode with the weights in `path`, and its size: the one that fits, unless `size` is given."""
+    weights = _renamed(read_weights(Path(path)))
+    if name == "resnet18" and (stem := weights.get("body.conv1.weight")) is not None:
+        shape = shape[0], *[_COARSE_FROM if stem.shape[-1] == 7 else 1] * 2
+    with torch.random.fork_rng(devices=[]):
+        faults = []
+        for each in [size] if size else _DIVISORS:
+            model = create(name, shape, classes, size=each, normalisation=normalisation)
+            if not (found := differences(weights, model.state_dict())):
+                model.load_state_dict(model.state_dict() | weights)
+                return model.eval(), each
+            faults.append((len(found), each, first_of(found)))
+    _, nearest, text = min(faults)
+    raise DataError(f"{path}: these weights do not fit the {nearest} {name} for {classes} classes: {text}.")
+
+
+def _renamed(weights: Weights) -> Weights:
+    """From the keys of the usual implementations. `sub_block1` is a part of TRADES's network that it never runs."""
+
+    def ours(key: str) -> str:
+        key, is_head = re.subn(r"^(fc|linear|classifier(\.0)?|head)\.(?=weight$|bias$)", "head.", key)
+        return key if is_head else "body." + re.sub(r"^(body|features)\.", "", key).replace("shortcut.", "downsample.")
+
+    return {ours(key): value for key, value in weights.items() if not key.startswith("sub_block1.")}

@@ -1,0 +1,46 @@
+"""The attacks behind BBC's published figures, for each domain that has some."""
+
+from functools import singledispatch
+from typing import Any, NamedTuple
+
+from skelbbc.attacks import APGD, BASAR, FGSM, L2, PGD, SMART, Attack, AuthorsCIASA, Bandits, Linf
+from skelbbc.core.domain import Domain
+from skelbbc.image import ImageDomain
+from skelbbc.motion import MotionDomain
+
+
+class Published(NamedTuple):
+    title: str
+    attack: Attack
+    brief: bool = False  # a comparison of many models runs it too
+
+    @property
+    def name(self) -> str:
+        return self.title.lower().replace(" ", "-")
+
+
+@singledispatch
+def protocol(domain: Domain) -> list[Published]:
+    return []
+
+
+@protocol.register
+def _motion(domain: MotionDomain) -> list[Published]:
+    """On the cross-entropy, and with no budget."""
+    smart = Published("SMART", SMART.recipe("authors", domain), brief=True)
+    return [smart, Published("CIASA", AuthorsCIASA(domain)), Published("BASAR", BASAR(domain))]
+
+
+@protocol.register
+def _images(domain: ImageDomain) -> list[Published]:
+    """On the cross-entropy, with plain steps of a quarter of the budget."""
+    box: Any = {"threat": Linf(8 / 255), "loss": "ce"}
+    plain = box | {"steps": 20, "stride": 0.25, "momentum": 0, "backtrack": 1, "random_start": True}
+    return [
+        Published("FGSM", FGSM(domain, **box)),
+        Published("PGD-20", PGD(domain, **plain), brief=True),
+        Published("PGD-20 L2", PGD(domain, **plain | {"threat": L2(128 / 255)})),
+        Published("EoT-PGD", PGD(domain, **plain | {"threat": Linf(0.035), "eot": 10})),
+        Published("APGD-CE", APGD(domain, **box)),
+        *(Published(f"Bandits-{n}", Bandits(domain, queries=n, coarseness=2, **box)) for n in (100, 2500)),
+    ]
