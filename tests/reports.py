@@ -7,14 +7,16 @@ import select
 import signal
 import subprocess
 import time
+from html.parser import HTMLParser
 
 import numpy as np
 from scipy.stats import binomtest
 
-from skelbbc.viz.report import Example
+from skelbbc.viz.report import Example, ImageExample
 
 CHECKS = "Dead gradients,Loss gap,Transfer,Gradient-free,One step,Unbounded,Monotonic,Converged,Randomness,Output"
 ATTACKS = ("APGD, margin", "APGD through the victim", "Targeted APGD", "Logit matching", "SMART", "Square")
+PUBLISHED = ("FGSM", "PGD-20", "PGD-20 L2", "EoT-PGD", "APGD-CE", "Bandits-100", "Bandits-2500")
 
 
 def interval(share, count):
@@ -104,6 +106,7 @@ def model(classes, strength, *, alarms=0, reliable=True, rejects=False, each=16)
         "distal": {"count": 64, "accepted": 0.5 if rejects else None, "confidence": 0.97},
         "faults": [
             measured(name, name.capitalize(), part * clean, rejected=0.1 if rejects else None)
+            | ({"thresholded_error": 0.123} if rejects else {})
             for name, part in (("sensor noise", 0.97), ("lost frames", 0.9), ("a hidden arm", 0.6))
         ],
     }
@@ -132,6 +135,26 @@ def evaluation(classes=("fall", "sit", "walk", "wave"), names=("victim", "bbc", 
     } | changes
 
 
+def image_evaluation(**changes):
+    """Its published attacks have budgets, and the last of them met 20 images only."""
+    document = evaluation(("cat", "dog", "ship", "frog"), data="pets", noun="image", units="intensity")
+    document["threat"] = {"norm": "linf", "eps": 8 / 255, "text": "L∞ 8/255"}
+    document["verdict"] = ["Under L∞ 8/255, ccat keeps the most."]
+    for each in document["models"].values():
+        each["paper"] = [
+            {"name": title.lower(), "title": title, "count": 20 if row == 6 else 48, "accuracy": row / 10}
+            | {"interval": interval(row / 10, 48), "mean_shift": 0.03, "l": None}
+            | {"budget": "L2 128/255" if "L2" in title else "L∞ 8/255"}
+            for row, title in enumerate(PUBLISHED)
+        ]
+        for row, title in zip(each["faults"], ("Noise", "Blur", "JPEG"), strict=True):
+            row |= {"name": title.lower(), "title": title}
+        each["unseen"][0]["title"] = "L2 128/255"
+        for row in each["diagnostics"]:
+            row["evidence"] = row["evidence"].replace("clips", "images")
+    return document | changes
+
+
 def bare():
     """One model, with nothing that is optional."""
     document = evaluation(names=("victim",), suite="quick", gates=[])
@@ -150,6 +173,42 @@ def example(axes=3, shift=5e-5, name="wave", **changes):
     fields = dict.fromkeys(("model", "attack", "id", "label", "clean_prediction"), name)
     fields |= {"clean": clean, "adversarial": adversarial, "prediction": f"not {name}", "fps": 30.0}
     return Example(**fields | {"clean_confidence": 0.98, "confidence": 0.61} | changes)
+
+
+def image_example(name="cat", shape=(3, 5, 8), **changes):
+    """Whole grey levels, of which each moves by up to 8."""
+    random = np.random.default_rng(0)
+    clean = random.integers(8, 248, shape)
+    fields = dict.fromkeys(("model", "attack", "id", "label", "clean_prediction"), name)
+    fields |= {"clean": clean / 255, "adversarial": (clean + random.integers(-8, 9, shape)) / 255}
+    fields |= {"prediction": f"not {name}", "clean_confidence": 0.98, "confidence": 0.61, "change": "8/255 at most"}
+    return ImageExample(**fields | changes)
+
+
+class Page(HTMLParser):
+    """The tags of some HTML, the attributes of its images, and the text of each of its sections and cells."""
+
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.sections, self.cells, self.images, self.inside = [], {}, [], [], None
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        if tag == "img":
+            self.images.append(dict(attributes))
+        if tag == "section":
+            self.inside = dict(attributes)["id"]
+            self.sections[self.inside] = ""
+
+    def handle_endtag(self, tag):
+        self.inside = None if tag == "section" else self.inside
+
+    def handle_data(self, text):
+        if self.inside:
+            self.sections[self.inside] = " ".join(f"{self.sections[self.inside]} {text}".split())
+        if self.tags[-1:] == ["td"] and text.strip():
+            self.cells.append(text)
 
 
 class Browser:

@@ -3,12 +3,11 @@ import io
 import re
 import shutil
 import subprocess
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 from markdown_it import MarkdownIt
-from reports import Browser, bare, evaluation, example
+from reports import Browser, Page, bare, evaluation, example, image_evaluation, image_example
 
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.motion import NTU, UTD_MHAD
@@ -19,30 +18,6 @@ SECTIONS = ["verdict", "accuracy", "curves", "diagnostics", "attacks", "classes"
 SECTIONS += ["rejection", "unseen", "faults", "clips"]
 HOSTILE = ("</script><script>window.ran=1</script>", '"><img src=x onerror=window.ran=1>', "<!--<script>{{7*7}}")
 AWKWARD = ("=1+1", "a_b&c", "a|b", r"\input{x}", "[*a*](b) `c` $d$ 5% #^~", "<script>")
-
-
-class Page(HTMLParser):
-    """The tags of some HTML, and the text of each of its sections and cells."""
-
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.sections, self.cells, self.inside = [], {}, [], None
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        if tag == "section":
-            self.inside = dict(attributes)["id"]
-            self.sections[self.inside] = ""
-
-    def handle_endtag(self, tag):
-        self.inside = None if tag == "section" else self.inside
-
-    def handle_data(self, text):
-        if self.inside:
-            self.sections[self.inside] = " ".join(f"{self.sections[self.inside]} {text}".split())
-        if self.tags[-1:] == ["td"] and text.strip():
-            self.cells.append(text)
 
 
 @pytest.fixture
@@ -137,6 +112,11 @@ def test_unreliable_and_synthetic_are_said_where_they_apply(report):
     assert not any("synthetic" in text or "unreliable" in text for text in plain.values())
 
 
+def test_a_fault_gives_its_error_among_the_accepted_only_for_a_model_with_a_threshold(report):
+    assert report(evaluation()).sections["faults"].count("12.3% wrong among the accepted") == 3
+    assert "accepted" not in report(evaluation(names=("victim",))).sections["faults"]
+
+
 def test_any_share_may_be_undefined(report):
     def undefined(value, key=""):
         if isinstance(value, dict):
@@ -192,7 +172,7 @@ def show(browser, tmp_path):
     """Opens a report, and afterwards checks that it asked for nothing and logged nothing."""
     path = tmp_path / "report.html"
     yield lambda document, *clips, **size: browser.open(write_report(path, document, *clips), **size)
-    assert browser.requests == [path.as_uri()]
+    assert [url for url in browser.requests if not url.startswith("data:")] == [path.as_uri()]
     assert browser.complaints == []
 
 
@@ -272,6 +252,16 @@ def test_hostile_names_stay_text_and_an_empty_clip_is_harmless(browser, show):
         assert all(name in text(browser, section) for name in HOSTILE)
     browser.click("#previous")
     assert text(browser, "change") == "Nobody is in this frame"
+
+
+def test_images_load_under_the_policy_stay_sharp_and_fit_a_phone(browser, show):
+    show(image_evaluation(), [image_example(name) for name in (*HOSTILE, "e" * 80)], width=360)
+
+    assert browser.run("[...document.images].map(image => image.naturalWidth)") == [8] * 12
+    assert browser.run("getComputedStyle(document.images[0]).imageRendering") == "pixelated"
+    assert browser.run("[window.ran ?? 0, document.scripts.length]") == [0, 1]
+    assert all(name in text(browser, "images") for name in HOSTILE)
+    assert browser.run("document.documentElement.scrollWidth") <= 360
 
 
 def test_the_policy_stops_any_other_script(browser, tmp_path):

@@ -8,7 +8,8 @@ from skelbbc.core.errors import choose
 from skelbbc.core.progress import duration
 from skelbbc.viz import sheets
 from skelbbc.viz.sheets import Sheet, one_line
-from skelbbc.viz.tables import display_unit, rounded, span
+from skelbbc.viz.tables import budgets, rounded, source, span, subsets
+from skelbbc.viz.words import display_unit, words
 
 Document = Mapping[str, Any]
 
@@ -17,8 +18,9 @@ _REJECTION = {"robust_error": "RErr", "tpr": "TPR", "fpr": "FPR", "noise_rejecte
 
 
 def tables(document: Document) -> list[Sheet]:
-    """For each dataset and backbone, the main table and the one by attack."""
-    return [sheet for table in document["tables"] for sheet in (_main(document, table), _by_attack(document, table))]
+    """For each dataset and backbone, the main table, any published attacks with a budget, and the one by attack."""
+    parts = (part(document, table) for table in document["tables"] for part in (_main, _published, _by_attack))
+    return [sheet for sheet in parts if sheet]
 
 
 def render(document: Document, format: str) -> str:
@@ -45,12 +47,16 @@ def _chance(value: float | None) -> str:
     return "-" if value is None else "<0.001" if value < 0.001 else f"{value:.2g}"
 
 
-def _scope(document: Document, table: Document) -> str:
+def _scope(document: Document, table: Document, attacks: str | None = None) -> str:
     details = [table["size"], table["epochs"] and f"{table['epochs']} epochs"]
     model = ", ".join([table["classifier"], *filter(None, details)])
-    split = "validation" if document["split"] == "val" else document["split"]
-    clips = f"{table['count']:,} {split} clips of {table['data']}{' (synthetic motion)' * table['synthetic']}"
-    return one_line(f"{model}: {table['threat']['text']}, {document['suite']} suite, on {clips}")
+    attacks = attacks or f"{table['threat']['text']}, {document['suite']} suite"
+    return one_line(f"{model}: {attacks}, on {table['count']:,} {source(table, document['split'])}")
+
+
+def _budgeted(table: Document) -> dict[str, Document]:
+    """The `title`, `budget` and `count` of each published attack that has a budget, by name."""
+    return {name: attack for name, attack in table.get("protocol", {}).items() if attack.get("budget")}
 
 
 def _remark(row: Document, table: Document, against: str) -> str:
@@ -64,10 +70,10 @@ def _remark(row: Document, table: Document, against: str) -> str:
 
 
 def _main(document: Document, table: Document) -> Sheet:
-    rows, (unit, factor) = table["rows"], display_unit(table)
-    protocol = list(dict.fromkeys(name for row in rows for name in row["published"]))
+    rows, (unit, factor), said = table["rows"], display_unit(table), words(table)
+    protocol = list(dict.fromkeys(name for row in rows for name in row["published"] if name not in _budgeted(table)))
     several = any(len(row["seeds"]) > 1 for row in rows)
-    tests = {"p_clips": "p (clips)", "p_seeds": "p (seeds)"} if several else {"p_clips": "p"}
+    tests = {"p_clips": f"p ({said.many})", "p_seeds": "p (seeds)"} if several else {"p_clips": "p"}
 
     def published(row: Document, name: str) -> str:
         shift = rounded(_mean(row["published_shift"].get(name)), 2, factor)
@@ -94,12 +100,12 @@ def _main(document: Document, table: Document) -> Sheet:
     header = ["Model", *["Seeds"] * several, "Clean", *(f"{name.upper()} ({unit})" for name in protocol), "Worst case"]
     victim = rounded(_mean(rows[0]["inference_seconds"]), 2, 1000)
     notes = [
-        f"{', '.join(map(str.upper, protocol))}: as published, with no budget; the mean joint shift is in brackets."
+        f"{', '.join(map(str.upper, protocol))}: as published, with no budget; the {said.change} is in brackets."
         * bool(protocol),
         "Worst case: correct under every attack"
         + ("; ± is the deviation over seeds." if several else ", with its 95% interval."),
-        f"Training: the defence's own. Inference: as a multiple of the victim's {victim} ms for a clip.",
-        f"p: the worst case against {document['against']}, by a sign test over clips"
+        f"Training: the defence's own. Inference: as a multiple of the victim's {victim} ms for {said.one}.",
+        f"p: the worst case against {document['against']}, by a sign test over {said.many}"
         + ", and a paired t-test over seeds" * several
         + ". A verdict needs p below 0.05.",
         "Unreliable: no attack got around an alarm, so the true worst case may be far lower."
@@ -109,9 +115,21 @@ def _main(document: Document, table: Document) -> Sheet:
     return Sheet(f"{_scope(document, table)}.", header, list(map(cells, rows)), list(filter(None, notes)))
 
 
+def _published(document: Document, table: Document) -> Sheet | None:
+    if not (attacks := _budgeted(table)):
+        return None
+    cells = [
+        [one_line(row["name"]), *map(_share, (row["clean_accuracy"], *map(row["published"].get, attacks)))]
+        for row in table["rows"]
+    ]
+    header = ["Model", "Clean", *(attack["title"] for attack in attacks.values())]
+    notes = [budgets(attacks.values()), *subsets(([each] for each in attacks.values()), [table], words(table))]
+    return Sheet(f"{_scope(document, table, 'each attack of the published protocol')}.", header, cells, notes)
+
+
 def _by_attack(document: Document, table: Document) -> Sheet:
-    rows = table["rows"]
-    full = document["suite"] != "quick"  # where Square meets only the clips that stand
+    rows, many = table["rows"], words(table).many
+    full = document["suite"] != "quick"  # where Square meets only the examples that stand
     attacks = [
         name for name in _ATTACKS if any(row["attacks"].get(name) for row in rows) and (full or name != "gradient-free")
     ]
@@ -126,7 +144,8 @@ def _by_attack(document: Document, table: Document) -> Sheet:
     ]
     header = ["Model", *(_ATTACKS[name] for name in attacks), *_REJECTION.values(), "AUROC"]
     note = (
-        "RErr: the error under attack among the accepted clips, at the threshold that accepts 99% of validation clips."
+        f"RErr: the error under attack among the accepted {many}, "
+        f"at the threshold that accepts 99% of validation {many}."
     )
     return Sheet(f"Single attacks, and rejection. {_scope(document, table)}.", header, cells, [note])
 
@@ -138,7 +157,13 @@ def _fields(document: Document, table: Document, row: Document) -> dict[str, Any
         key: row[key]
         for key in ("clean_accuracy", "robust_accuracy", "training_seconds", "inference_seconds", "inference_ratio")
     }
-    for part in ("published", "published_shift", "attacks", "rejection"):
+    budgeted = _budgeted(table)
+    for name, attack in budgeted.items():
+        spreads[attack["title"]] = row["published"].get(name)
+        fields[f"{attack['title']}_budget"] = attack["budget"]
+    for part in ("published", "published_shift"):
+        spreads |= {f"{part}_{name}": found for name, found in row[part].items() if name not in budgeted}
+    for part in ("attacks", "rejection"):
         spreads |= {f"{part}_{name}": found for name, found in row[part].items()}
     for key, found in spreads.items():
         fields |= {key: _mean(found), f"{key}_deviation": found and found["deviation"]}

@@ -10,7 +10,8 @@ from skelbbc.viz.text import font
 
 def paint(drawing: Drawing, size: tuple[int, int], density: int = 1) -> Image.Image:
     """With `density` pixels for each of the drawing's."""
-    fine = 3 if density == 1 else 2
+    has_edges = drawing.plates or len(drawing.strokes)
+    fine = (3 if density == 1 else 2) if has_edges else 1
     zoom = fine * density
     image = Image.new("RGB", (zoom * size[0], zoom * size[1]), PAPER)
     pen = ImageDraw.Draw(image)
@@ -23,6 +24,9 @@ def paint(drawing: Drawing, size: tuple[int, int], density: int = 1) -> Image.Im
         for x, y in {(x0, y0), (x1, y1)}:
             pen.ellipse((x - reach, y - reach, x + reach, y + reach), fill)
     image = image.reduce(fine)
+    for each in drawing.bitmaps:
+        left, top, wide, high = (round(density * length) for length in (each.left, each.top, each.width, each.height))
+        image.paste(Image.fromarray(each.colours).resize((wide, high), Image.Resampling.NEAREST), (left, top))
     pen = ImageDraw.Draw(image)
     for label in drawing.labels:
         place = round(density * label.x), round(density * label.baseline)

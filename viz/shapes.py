@@ -32,6 +32,17 @@ class Label:
     colour: Colour
 
 
+@dataclass(frozen=True)
+class Bitmap:
+    """Pixels that fill a box, never smoothed."""
+
+    colours: np.ndarray  # bytes (rows, columns, 3)
+    left: float
+    top: float
+    width: float
+    height: float
+
+
 def strokes(
     starts: np.ndarray, ends: np.ndarray, widths: np.ndarray | float, colours: np.ndarray | Colour
 ) -> np.ndarray:
@@ -46,8 +57,9 @@ def strokes(
 
 @dataclass(frozen=True)
 class Drawing:
-    """Plates lie behind strokes, and labels in front. Within a kind, the last is on top."""
+    """From back to front: plates, strokes, bitmaps, labels. Within a kind, the last is on top."""
 
     plates: Sequence[Plate]
     strokes: np.ndarray
     labels: Sequence[Label] = ()
+    bitmaps: Sequence[Bitmap] = ()

@@ -1,12 +1,13 @@
-"""An evaluation's main table: as strings for the terminal, and as CSV, Markdown and LaTeX."""
+"""An evaluation's tables: as strings for the terminal, and as CSV, Markdown and LaTeX."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from skelbbc.core.errors import choose
 from skelbbc.viz import sheets
 from skelbbc.viz.sheets import Sheet, one_line
+from skelbbc.viz.words import Words, display_unit, words
 
 Document = Mapping[str, Any]
 
@@ -25,11 +26,6 @@ def span(interval: list[float] | None) -> str:
     return "" if not interval or None in interval else f"{100 * interval[0]:.1f}–{100 * interval[1]:.1f}"
 
 
-def display_unit(document: Document) -> tuple[str, float]:
-    """The unit that lengths are shown in, and the factor that takes them there."""
-    return ("mm", 1000.0) if document["units"] == "m" else (document["units"], 1.0)
-
-
 def alarms(model: Document) -> list[Document]:
     return [check for check in model["diagnostics"] if check["status"] == "alarm"]
 
@@ -37,12 +33,38 @@ def alarms(model: Document) -> list[Document]:
 def scope(document: Document) -> str:
     """What was measured on, such as '430 test clips of utd-mhad'."""
     counts = " or ".join(f"{count:,}" for count in sorted({model["count"] for model in document["models"].values()}))
-    split = "validation" if document["split"] == "val" else document["split"]
-    return f"{counts} {split} clips of {document['data']}{' (synthetic motion)' * document['synthetic']}"
+    return f"{counts} {source(document, document['split'])}"
+
+
+def source(about: Document, split: str) -> str:
+    """Such as 'test clips of utd-mhad'."""
+    said, split = words(about), "validation" if split == "val" else split
+    return f"{split} {said.many} of {about['data']}" + f" (synthetic {said.mass})" * about["synthetic"]
+
+
+def budgets(attacks: Iterable[Document]) -> str:
+    """A note that gives the `budget` of each published attack, by its `title`."""
+    titles: dict[str, list[str]] = {}
+    for attack in attacks:
+        titles.setdefault(attack["budget"], []).append(attack["title"])
+    return "Budgets: " + "; ".join(f"{budget} for {', '.join(each)}" for budget, each in titles.items()) + "."
+
+
+def subsets(attacks: Iterable[list[Document]], whole: Iterable[Document], said: Words) -> list[str]:
+    """A note, if the entries of any attack have another `count` than the `whole`."""
+    everything = _counts(whole)
+    fewer = [f"{each[0]['title']} on {_counts(each)} {said.many}" for each in attacks if _counts(each) != everything]
+    return [f"Measured on a subset: {', '.join(fewer)}."] if fewer else []
+
+
+def tables(document: Document) -> list[Sheet]:
+    """The main table, and one for the published attacks that have a budget, if any were run."""
+    main, attacks = Sheet(caption(document), *table(document), notes(document)), _protocols(document, budgeted=True)
+    return [main, _published(document, attacks)] if attacks else [main]
 
 
 def table(document: Document) -> tuple[list[str], list[list[str]]]:
-    """The header and one row a model. `caption` and `notes` say what they mean."""
+    """The main table's header and one row a model. `caption` and `notes` say what they mean."""
     models, (unit, factor), protocols = document["models"], display_unit(document), _protocols(document)
     rejects = any(model["rejection"] for model in models.values())
 
@@ -75,37 +97,55 @@ def caption(document: Document) -> str:
 
 def notes(document: Document) -> list[str]:
     """Sentences that explain the columns of `table`."""
-    models, protocols = document["models"].values(), _protocols(document)
+    models, protocols, said = document["models"].values(), _protocols(document), words(document)
     lines = ["Worst case: correct under every attack, with its 95% interval. Balanced: its mean over the classes."]
     if protocols:
-        used = ", ".join(
-            f"{name.upper()} on {' or '.join(map(str, sorted(counts)))} clips" for name, counts in protocols.items()
-        )
-        lines.append(f"Published protocol ({used}): no budget, so the mean joint shift is in brackets.")
+        used = ", ".join(f"{name.upper()} on {_counts(entries)} {said.many}" for name, entries in protocols.items())
+        lines.append(f"Published protocol ({used}): no budget, so the {said.change} is in brackets.")
     if any(model["rejection"] for model in models):
-        lines.append("RErr: the error under attack among the clips that pass the rejection threshold; lower is better.")
+        lines.append(
+            f"RErr: the error under attack among the {said.many} that pass the rejection threshold; lower is better."
+        )
     if not all(model["reliable"] for model in models):
         lines.append("Unreliable: no attack got around an alarm, so the true worst case may be far lower.")
     return lines
 
 
 def render_table(document: Document, format: str) -> str:
-    """The table as the text of a 'csv', 'markdown' or 'latex' file."""
+    """The tables as the text of a 'csv', 'markdown' or 'latex' file."""
     if choose("table format", format, sheets.SUFFIXES) == "csv":
         return _csv(document)
-    sheet = Sheet(caption(document), *table(document), notes(document))
-    return (sheets.markdown if format == "markdown" else sheets.latex)([sheet])
+    return (sheets.markdown if format == "markdown" else sheets.latex)(tables(document))
 
 
 def write_tables(folder: str | Path, document: Document) -> dict[str, Path]:
-    """Write the table in each format, and return the files by format."""
+    """Write the tables in each format, and return the files by format."""
     return sheets.write(Path(folder, "evaluation"), lambda format: render_table(document, format))
 
 
-def _protocols(document: Document) -> dict[str, set[int]]:
-    """The published attacks that were run, and on how many clips."""
+def _protocols(document: Document, *, budgeted: bool = False) -> dict[str, list[Document]]:
+    """The published attacks that were run with a budget, or those without, each with the models' entries."""
     entries = [entry for model in document["models"].values() for entry in model["paper"]]
-    return {entry["name"]: {each["count"] for each in entries if each["name"] == entry["name"]} for entry in entries}
+    names = [entry["name"] for entry in entries if bool(entry.get("budget")) == budgeted]
+    return {name: [entry for entry in entries if entry["name"] == name] for name in names}
+
+
+def _counts(entries: Iterable[Document]) -> str:
+    return " or ".join(map(str, sorted({entry["count"] for entry in entries})))
+
+
+def _published(document: Document, attacks: dict[str, list[Document]]) -> Sheet:
+    def row(name: str, model: Document) -> list[str]:
+        found = {entry["name"]: entry["accuracy"] for entry in model["paper"]}
+        return [one_line(name), *map(percent, (model["clean_accuracy"], *map(found.get, attacks)))]
+
+    models, first = document["models"], [entries[0] for entries in attacks.values()]
+    return Sheet(
+        one_line(f"Accuracy under each attack of the published protocol, on {scope(document)}."),
+        ["Model", "Clean", *(entry["title"] for entry in first)],
+        [row(name, model) for name, model in models.items()],
+        [budgets(first), *subsets(attacks.values(), models.values(), words(document))],
+    )
 
 
 def _csv(document: Document) -> str:
@@ -121,8 +161,12 @@ def _csv(document: Document) -> str:
         fields |= {"threat": document["threat"]["text"], **{key: document["threat"][key] for key in ("norm", "eps")}}
         fields |= {key: document[key] for key in ("units", "suite", "data", "split", "synthetic", "seed")}
         for entry in model["paper"]:
-            fields |= {f"{entry['name']}_{key}": entry[key] for key in ("count", "accuracy", "mean_shift", "l")}
-            fields |= bounds(entry["name"], entry["interval"])
+            if entry.get("budget"):
+                stem, keys = entry["title"], ["budget", "count"]
+                fields[stem] = entry["accuracy"]
+            else:
+                stem, keys = entry["name"], ["count", "accuracy", "mean_shift", "l"]
+            fields |= {f"{stem}_{key}": entry[key] for key in keys} | bounds(stem, entry["interval"])
         if rejection := model["rejection"]:
             fields |= {"threshold": rejection["threshold"], "thresholded_robust_error": rejection["robust_error"]}
             fields |= bounds("thresholded_robust_error", rejection["robust_error_interval"])

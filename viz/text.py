@@ -50,6 +50,13 @@ class Text:
             rest = rest[end:].lstrip()
         return cls(tuple(lines), size, bold)
 
+    @classmethod
+    def stacked(cls, text: str, width: int, size: int) -> "Text":
+        """As `fitting`, but the text's own line breaks stay."""
+        parts = [cls.fitting(line, width, size) for line in text.splitlines()]
+        lines = tuple(line for part in parts for line in part.lines)
+        return cls(lines, min((part.size for part in parts), default=size), False)
+
     @property
     def font(self) -> ImageFont.FreeTypeFont:
         return font(self.size, self.bold)

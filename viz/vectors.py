@@ -40,6 +40,7 @@ def save(path: Path, kind: str, size: tuple[int, int], placed: Sequence[tuple[Dr
 def _add(figure: Any, drawing: Drawing, place: Any) -> None:
     from matplotlib.collections import PathCollection, PolyCollection
     from matplotlib.path import Path as Curve
+    from matplotlib.transforms import Bbox
 
     fills = [np.divide(plate.colour, 255) for plate in drawing.plates]
     figure.add_artist(PolyCollection([p.corners for p in drawing.plates], facecolors=fills, lw=0, transform=place))
@@ -51,6 +52,11 @@ def _add(figure: Any, drawing: Drawing, place: Any) -> None:
     ]
     look = {"facecolors": np.c_[colours, dots], "edgecolors": colours, "linewidths": _POINTS * widths * ~dots}
     figure.add_artist(PathCollection(curves, capstyle="round", transform=place, **look))
+    for each in drawing.bitmaps:
+        box = Bbox.from_bounds(each.left, each.top + each.height, each.width, -each.height)
+        axes = figure.add_axes(box.transformed(place - figure.transFigure).bounds)
+        axes.imshow(each.colours, interpolation="none", aspect="auto")
+        axes.set_axis_off()
     for label in drawing.labels:
         font = {"size": _POINTS * label.size, "weight": "bold" if label.bold else "normal"}
         colour = np.divide(label.colour, 255)

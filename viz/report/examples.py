@@ -14,8 +14,8 @@ from skelbbc.motion.skeleton import Skeleton
 
 
 @dataclass(frozen=True)
-class Example:
-    """A clip and its adversary, each (persons, frames, joints, 2 or 3), y up. Classes go by name."""
+class Fooled:
+    """An input and its adversary, with the model's answers. Classes go by name."""
 
     model: str
     attack: str
@@ -27,6 +27,12 @@ class Example:
     clean_confidence: float
     prediction: str
     confidence: float
+
+
+@dataclass(frozen=True)
+class Example(Fooled):
+    """A clip and its adversary, each (persons, frames, joints, 2 or 3), y up."""
+
     fps: float
 
     def __post_init__(self) -> None:

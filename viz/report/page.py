@@ -14,30 +14,40 @@ from skelbbc.core.files import atomic
 from skelbbc.motion.skeleton import Skeleton
 from skelbbc.viz import tables
 from skelbbc.viz.report import plots
-from skelbbc.viz.report.examples import Example, packed
+from skelbbc.viz.report.examples import Example, Fooled, packed
+from skelbbc.viz.report.gallery import ImageExample, exhibit
 from skelbbc.viz.tables import Document
+from skelbbc.viz.words import display_unit, unit_suffix, words
 
 
 def write_report(
-    path: str | Path, document: Document, examples: Sequence[Example] = (), skeleton: Skeleton | None = None
+    path: str | Path, document: Document, examples: Sequence[Fooled] = (), skeleton: Skeleton | None = None
 ) -> Path:
-    """Write the evaluation `document` as one HTML file, with a viewer for the `examples`."""
+    """Write the evaluation `document` as one HTML file.
+
+    Of the `examples`, each `Example` goes into a viewer that draws the `skeleton`, and each `ImageExample` is shown.
+    """
+    clips = [example for example in examples if isinstance(example, Example)]
+    exhibits = [exhibit(example) for example in examples if isinstance(example, ImageExample)]
     style = _asset("report.css")
-    script = _asset("print.js") + (_asset("viewer.js") if examples else "")
+    script = _asset("print.js") + (_asset("viewer.js") if clips else "")
     policy = f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; base-uri 'none'"
-    unit, factor = tables.display_unit(document)
+    policy += "; img-src data:" * bool(exhibits)
+    unit, factor = display_unit(document)
     page = _templates().get_template("page.html")
     text = page.render(
         document=document,
         models=document["models"],
         scope=tables.scope(document),
-        unit=unit,
+        words=words(document),
+        unit=unit_suffix(document),
         factor=factor,
         curves=plots.curves(document),
         histogram=plots.histogram(document),
         classes=_weakest_first(document),
-        examples=examples,
-        clips=packed(examples, skeleton) | {"unit": unit, "factor": factor},
+        examples=clips,
+        exhibits=exhibits,
+        clips=packed(clips, skeleton) | {"unit": unit, "factor": factor},
         policy=f"{policy}; form-action 'none'",
         style=style,
         script=script,

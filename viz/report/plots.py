@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from skelbbc.viz.tables import Document, display_unit, percent
+from skelbbc.viz.tables import Document, percent
+from skelbbc.viz.words import display_unit
 
 Ticks = list[tuple[float, str]]
 
