@@ -2,6 +2,7 @@
 
 from skelbbc.datasets.exporting import export
 from skelbbc.datasets.fetching import fetch
+from skelbbc.datasets.images.pictures import read_image
 from skelbbc.datasets.options import DataOptions
 from skelbbc.datasets.reports import describe, overview
 from skelbbc.datasets.sources import data_home, open_data, prepare
@@ -19,5 +20,6 @@ __all__ = [
     "open_data",
     "overview",
     "prepare",
+    "read_image",
     "write_store",
 ]

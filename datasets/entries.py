@@ -6,7 +6,7 @@ import posixpath
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -20,7 +20,8 @@ TABLES = (".csv", ".tsv", ".txt", ".dat")
 CLIPS = (".skeleton", ".bvh", ".amc", ".npy", ".mat", ".json", ".c3d", *TABLES)
 PICKLES = (".pkl", ".pickle")
 _SUFFIXES = {*CLIPS, *PICKLES, ".asf", ".npz", ".h5", ".hdf5", ".zip"}
-_LITTER = re.compile(r"(^|/)(\.|~\$|__MACOSX(/|$)|(readme|licen[cs]e)[^/]*$)", re.IGNORECASE)
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX(/|$))", re.IGNORECASE)
+_PROSE = re.compile(r"(^|/)(readme|licen[cs]e)[^/]*$", re.IGNORECASE)
 # What zipfile raises for an archive that is damaged, encrypted or packed in a way that it does not know.
 UNREADABLE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, RuntimeError, KeyError)
 
@@ -76,7 +77,15 @@ def _archive(path: Path, process: int, stamp: int) -> zipfile.ZipFile:
     return zipfile.ZipFile(path)
 
 
-def members(path: Path) -> list[Entry]:
+def is_hidden(name: str) -> bool:
+    return bool(_HIDDEN.search(name))
+
+
+def could_be_motion(name: str) -> bool:
+    return posixpath.splitext(name)[1].lower() in _SUFFIXES and not is_hidden(name) and not _PROSE.search(name)
+
+
+def members(path: Path, wanted: Callable[[str], bool] = could_be_motion) -> list[Entry]:
     """The files in a zip archive."""
     try:
         found = _archive(path, os.getpid(), path.stat().st_mtime_ns).infolist()
@@ -85,14 +94,10 @@ def members(path: Path) -> list[Entry]:
     limits.check(path, len(found), limits.FILES, "files")
     limits.check(path, sum(info.file_size for info in found), limits.ARCHIVE_BYTES, "bytes unpacked")
     entries = (Entry(path, info.filename.replace("\\", "/"), info.file_size, info.CRC, True) for info in found)
-    return [entry for entry in entries if _wanted(entry.name)]
+    return [entry for entry in entries if wanted(entry.name)]
 
 
-def _wanted(name: str) -> bool:
-    return posixpath.splitext(name)[1].lower() in _SUFFIXES and not _LITTER.search(name)
-
-
-def _walk(root: Path, avoid: Path) -> Iterator[Entry]:
+def _walk(root: Path, avoid: Path, wanted: Callable[[str], bool]) -> Iterator[Entry]:
     visited, count = {avoid.resolve()} - {root.resolve()}, 0
     for top, folders, files in os.walk(root, followlinks=True, onerror=_refuse):
         here = Path(top)
@@ -100,9 +105,9 @@ def _walk(root: Path, avoid: Path) -> Iterator[Entry]:
             folders.clear()
             continue
         visited.add(here.resolve())
-        folders[:] = sorted(name for name in folders if not _LITTER.search(f"{name}/"))
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
         limits.check(root, count := count + len(files) + 1, limits.FILES, "files or more")
-        for name in filter(_wanted, files):
+        for name in filter(wanted, files):
             relative = name if here == root else f"{here.relative_to(root).as_posix()}/{name}"
             try:
                 found = os.stat(f"{top}/{name}")  # noqa: PTH116
@@ -115,19 +120,19 @@ def _refuse(error: OSError) -> None:
     raise DataError(f"{error.filename}: cannot read this folder ({reason(error)}).")
 
 
-def scan(paths: Iterable[Path], avoid: Path) -> list[Entry]:
+def scan(paths: Iterable[Path], avoid: Path, wanted: Callable[[str], bool] = could_be_motion) -> list[Entry]:
     """The files that could be data, in order and without litter. Archives are opened where they are named, and where
     they outweigh the rest of their folder, so that a backup beside the clips is not read as well."""
     entries: list[Entry] = []
     for path in paths:
         if not path.exists():
             raise DataError(f"{path}: there is no such file or folder.")
-        found = list(_walk(path, avoid)) if path.is_dir() else [Entry.of(path)]
+        found = list(_walk(path, avoid, wanted)) if path.is_dir() else [Entry.of(path)]
         archives = [entry for entry in found if entry.suffix == ".zip"]
         found = [entry for entry in found if entry.suffix != ".zip"]
         if sum(entry.size for entry in archives) > sum(entry.size for entry in found):
             unpacked = {(posixpath.basename(entry.name), entry.size) for entry in found}
-            inside = [member for entry in archives for member in members(entry.root / entry.name)]
+            inside = [member for entry in archives for member in members(entry.root / entry.name, wanted)]
             found += [entry for entry in inside if (posixpath.basename(entry.name), entry.size) not in unpacked]
         entries += sorted(found, key=lambda entry: entry.name)
     return entries

@@ -1,6 +1,5 @@
-"""A store's clips as files for other tools. The folders can be prepared again as they are."""
+"""A store's clips or images as files for other tools. The folders can be prepared again as they are."""
 
-import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,11 @@ from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.files import atomic
 from skelbbc.core.progress import track
 from skelbbc.datasets.clip_files import ClipFolder
+from skelbbc.datasets.formats.npz_writing import Large, write_arrays
+from skelbbc.datasets.images.exporting import write_images
 from skelbbc.datasets.restoring import filled_frames, put_back
 from skelbbc.datasets.store import SPLITS, Store
+from skelbbc.image import ImageDomain
 from skelbbc.motion import NTU
 
 Rows = NDArray[np.int64]
@@ -32,25 +34,28 @@ def export(
     clips: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Write the clips as they are stored: to one `npz` file, or to a new folder of `csv`, `bvh` or `skeleton` files.
-    The last are put back in the camera's space.
+    The last are put back in the camera's space. Images go to `npz` only.
 
     `on` takes one split, `limit` a class-balanced subset, and `clips` those with these ids.
     """
-    format = pick_format(format, out)
+    is_images = isinstance(store.domain, ImageDomain)
+    format, noun = pick_format(format or ("npz" if is_images else None), out), "image" if is_images else "clip"
     check_format(store, format)
     out = new_path(out, format, store.description.name)
     if unknown := [clip for clip in clips if clip not in store.ids]:
-        raise DataError(f"{store.path}: there is no clip '{unknown[0]}'. Its clips have ids like {store.ids[0]}.")
+        raise DataError(f"{store.path}: there is no {noun} '{unknown[0]}'. Its {noun}s have ids like {store.ids[0]}.")
     part = store.split(on) if on else store
     part = part.subset(np.flatnonzero(np.isin(part.ids, clips))) if clips else part
     if not len(rows := np.flatnonzero(np.isin(store.ids, part.limit(limit).ids))):
-        raise DataError(f"{store.path}: the {on} split has none of these clips.")
+        raise DataError(f"{store.path}: the {on} split has none of these {noun}s.")
     with atomic(out) as partial:
-        if format == "npz":
+        if is_images:
+            write_images(store, rows, partial, {"images": map(store.stored, _blocks(rows))}, dtype=store.dtype.str)
+        elif format == "npz":
             write_npz(store, rows, partial, {"clips": map(store.read, _blocks(rows))})
         else:
             _write_folder(rows, ClipFolder(store, partial, format))
-    return {"out": str(out), "format": format, "clips": len(rows)}
+    return {"out": str(out), "format": format, "clips": len(rows), f"{noun}s": len(rows)}
 
 
 def pick_format(format: str | None, out: str | Path | None) -> str:
@@ -60,6 +65,10 @@ def pick_format(format: str | None, out: str | Path | None) -> str:
 
 
 def check_format(store: Store, format: str) -> None:
+    if isinstance(store.domain, ImageDomain):
+        if format != "npz":
+            raise UsageError(f"{store.description.name} holds images, which are exported as npz, not as {format}.")
+        return
     skeleton, axes, units = store.motion.skeleton, store.shape[3], store.motion.units
     if format == "skeleton" and (skeleton.joints, axes, units) != (NTU.joints, 3, "m"):
         raise UsageError(
@@ -93,24 +102,18 @@ def write_npz(
     more: Mapping[str, ArrayLike] | None = None,
 ) -> None:
     """What the store knows of its `rows`, with `more` arrays. Each array of `clips` comes in blocks."""
+    if isinstance(store.domain, ImageDomain):
+        write_images(store, rows, path, clips, more)
+        return
     about = store.description
     small = {name: getattr(store, name)[rows] for name in ("ids", "labels", "subjects", "lengths", "origins")}
     small |= {"splits": np.array(list(SPLITS))[store.splits[rows]], "classes": about.classes, "units": about.units}
     small |= {"joints": store.motion.skeleton.joints, "parents": store.motion.skeleton.parents, "fps": about.fps}
     small |= {"skeleton": store.motion.skeleton.name, "rotations": store.rotations(rows), **(more or {})}
-    large: dict[str, Any] = {name: (blocks, store.shape) for name, blocks in clips.items()}
+    large = {name: Large(blocks, (len(rows), *store.shape)) for name, blocks in clips.items()}
     if store.has_scores:
-        large["scores"] = map(store.scores, _blocks(rows)), store.shape[:3]
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, values in small.items():
-            with archive.open(f"{name}.npy", "w") as file:
-                np.save(file, np.asarray(values), allow_pickle=False)
-        for name, (blocks, shape) in large.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                header = {"descr": "<f4", "fortran_order": False, "shape": (len(rows), *shape)}
-                np.lib.format.write_array_header_1_0(file, header)
-                for block in blocks:
-                    file.write(np.asarray(block).astype("<f4", copy=False).tobytes())
+        large["scores"] = Large(map(store.scores, _blocks(rows)), (len(rows), *store.shape[:3]))
+    write_arrays(path, small, large)
 
 
 def _write_folder(rows: Rows, folder: ClipFolder) -> None:

@@ -12,6 +12,7 @@ PIXELS = 64_000_000  # in a picture's file
 STORED_SIDE = 1_024  # of a stored image
 FILES = 1_000_000
 CLIP_BYTES = 128 * 2**20  # a clip's file, or its array, unpacked
+BATCH_BYTES = 2**30  # a file of a published image set, which is read whole
 PICKLE_BYTES = 8 * 2**30  # a pickle can only be read whole
 ARCHIVE_BYTES = 128 * 2**30  # all that a zip archive unpacks to
 

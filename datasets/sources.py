@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from skelbbc.core.progress import log
 from skelbbc.datasets import own, preprocessed, synthetic
 from skelbbc.datasets.building import Plan, build, refuse_damage
 from skelbbc.datasets.entries import CLIPS, Entry, scan
-from skelbbc.datasets.images import arrays
+from skelbbc.datasets.images import published, recognising
+from skelbbc.datasets.images import synthetic as synthetic_images
 from skelbbc.datasets.images.building import ImagePlan, build_images
+from skelbbc.datasets.images.published import PUBLISHED
 from skelbbc.datasets.labels import find_manifest
 from skelbbc.datasets.named import NAMED, how_to_get
 from skelbbc.datasets.options import DataOptions
@@ -28,6 +31,7 @@ from skelbbc.motion import NTU
 from skelbbc.motion.resample import FRAMES
 
 VERSION = 1  # of the preparation: raise it when the same files and options would give other clips
+SYNTHETIC = ("synthetic", synthetic_images.NAME)  # these need no files
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 
@@ -54,7 +58,7 @@ def is_prepared(source: str | Path) -> bool:
 
 
 def open_data(source: str | Path, options: DataOptions | None = None, *, strict: bool = False) -> Store:
-    """Open `synthetic`, a store by name, a store file, or raw data, which is prepared on first use.
+    """Open synthetic data, a store by name, a store file, or raw data, which is prepared on first use.
 
     A name wins over a path that is spelt the same; `./name` is always the path.
     """
@@ -64,18 +68,29 @@ def open_data(source: str | Path, options: DataOptions | None = None, *, strict:
         options.only("synthetic motion", "frames")
         key = digest([FORMAT.version, VERSION, synthetic.VERSION, options.given])
         return _current(data_home() / "cache" / f"synthetic-{key}.h5", key, lambda: _synthetic(options))
+    if name == synthetic_images.NAME:
+        options.only("synthetic images")
+        key = digest([FORMAT.version, VERSION, synthetic_images.VERSION])
+        return _current(data_home() / "cache" / f"{name}-{key}.h5", key, synthetic_images.plan)
+    if name in PUBLISHED and not path.exists():
+        raise DataError(f"{name} is not prepared. {published.how_to_get(name)}")
     if name in NAMED and not path.exists():
         raise DataError(f"{name} is not prepared. {how_to_get(name)}")
     if name and not path.exists() and not path.suffix:
-        names = {"synthetic", *NAMED, *(store.stem for store in data_home().glob("*.h5"))}
+        names = {*SYNTHETIC, *NAMED, *PUBLISHED, *(store.stem for store in data_home().glob("*.h5"))}
         raise UsageError(f"'{source}' is neither a dataset's name nor a file or folder. {suggestion(name, names)}")
     if _is_store(path):
         options.only(f"{source}, which is prepared already. Give it to `skelbbc data prepare`, with the raw data")
         return Store(path)
 
     entries = _entries([path], options)
+    stem = re.sub(r"[^\w.+-]+", "-", path.resolve().stem)[:60].strip(".") or "data"
+    if images := recognising.find([path], entries, data_home()):
+        key = _key(None, images.entries, options)
+        target = data_home() / "cache" / f"{images.known or stem}-{key}.h5"
+        return _current(target, key, partial(images.plan, stem, path, options), strict=strict)
     known, key = _recognise(entries, options), _key(None, entries, options)
-    name = known or re.sub(r"[^\w.+-]+", "-", path.resolve().stem)[:60].strip(".") or "data"
+    name = known or stem
     strict = strict or known == "utd-mhad"  # small and complete: `data prepare` can skip a clip on purpose
     target = data_home() / "cache" / f"{name}-{key}.h5"
     return _current(target, key, lambda: _plan(name, known, path, entries, options), strict=strict)
@@ -92,21 +107,29 @@ def prepare(
 ) -> Store:
     """Make the store `name`, or `store_as`, from folders, archives or files. A known name selects that set's rules.
 
-    Damaged clips are skipped and counted, unless `strict`. The same call resumes a stopped job.
+    Damaged clips and images are skipped and counted, unless `strict`. The same call resumes a stopped job on clips.
     """
-    options, name = options or DataOptions(), name.lower() if name.lower() in NAMED else name
+    options, name = options or DataOptions(), name.lower() if name.lower() in NAMED | PUBLISHED else name
     for chosen in (name, store_as or name):
-        if not _NAME.fullmatch(chosen) or chosen == "synthetic":
+        if not _NAME.fullmatch(chosen) or chosen in SYNTHETIC:
             raise UsageError(f"A dataset cannot be named '{chosen}'. Use other letters, digits and . + - _ signs.")
     found = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | Path) else paths)]
     if not found:
-        raise UsageError(f"Give the path of the raw data. {how_to_get(name) if name in NAMED else ''}".strip())
+        advice = how_to_get(name) if name in NAMED else published.how_to_get(name) if name in PUBLISHED else ""
+        raise UsageError(f"Give the path of the raw data. {advice}".strip())
     if _is_store(found[0]):
         Store(found[0])
         raise UsageError(f"{found[0]}: this is prepared already. Use it with --data, or copy it into {data_home()}.")
-    entries = _entries(found, options)
+    images: recognising.Found | None
+    if name in PUBLISHED:
+        entries, images = [], recognising.find_published(name, found, data_home())
+    else:
+        entries = _entries(found, options)
+        images = None if name in NAMED else recognising.find(found, entries, data_home())
 
     def plan() -> Plan[Any] | ImagePlan:
+        if images:
+            return images.plan(name, found[0], options, workers)
         try:
             return _plan(name, name if name in NAMED else None, found[0], entries, options)
         except own.Unlabelled:
@@ -114,7 +137,7 @@ def prepare(
                 raise
             return _plan(known, known, found[0], entries, options)
 
-    target, key = data_home() / f"{store_as or name}.h5", _key(name, entries, options)
+    target, key = data_home() / f"{store_as or name}.h5", _key(name, images.entries if images else entries, options)
     return _current(target, key, plan, strict=strict, workers=workers, keep=replaced_stores())
 
 
@@ -122,7 +145,9 @@ def _is_store(path: Path) -> bool:
     """Also true of a file that is nothing else, so that opening it says what is wrong."""
     if not path.is_file() or path.suffix.lower() in (*CLIPS, ".zip", ".npz", ".pkl", ".pickle"):
         return False
-    if path.name.lower().endswith((".gz", ".xz", ".bz2", ".tar", ".tgz", ".7z", ".rar")):
+    if recognising.is_image_file(path.name):
+        return False
+    if path.name.lower().endswith((".gz", ".xz", ".bz2", ".7z", ".rar")):
         raise DataError(f"{path}: of archives, only zip is read. Unpack it first.")
     try:
         with h5py.File(path, "r") as file:
@@ -167,11 +192,7 @@ def _recognise(entries: list[Entry], options: DataOptions) -> str | None:
     return None
 
 
-def _plan(
-    name: str, known: str | None, where: Path, entries: list[Entry], options: DataOptions
-) -> Plan[Any] | ImagePlan:
-    if not known and len(entries) == 1 and entries[0].suffix == ".npz" and arrays.holds_images(entries[0]):
-        return arrays.plan(name, entries[0], options)
+def _plan(name: str, known: str | None, where: Path, entries: list[Entry], options: DataOptions) -> Plan[Any]:
     if known and (clips := [entry for entry in entries if NAMED[known].is_clip(entry)]):
         return NAMED[known].plan(known, where, entries if known == "hdm05" else clips, options)  # it needs the ASFs
     if preprocessed.holds_one(entries):

@@ -1,11 +1,12 @@
-"""Clips in MATLAB files."""
+"""Clips and arrays in MATLAB files."""
 
 import io
 import math
 import struct
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import h5py
@@ -21,15 +22,34 @@ from skelbbc.datasets.formats.recording import Recording
 _COMPRESSED, _NUMBER_TYPES, _COMPLEX = 15, {1, 2, 3, 4, 5, 6, 7, 9, 12, 13}, 0x800
 
 
-def read_mat(source: object, data: bytes, hints: Hints) -> Recording:
+@contextmanager
+def _explained(source: object) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="error"):
-            array = _mat_array(source, data)
+            yield
     except DataError:
         raise
     except Exception as error:  # SciPy raises a dozen kinds for a damaged file
         raise DataError(f"{source}: cannot read this MATLAB file, which may be cut short ({reason(error)}).") from None
+
+
+def read_mat(source: object, data: bytes, hints: Hints) -> Recording:
+    with _explained(source):
+        array = _mat_array(source, data)
     return from_array(source, array, hints)
+
+
+def mat_variables(source: object, data: bytes, names: Sequence[str]) -> list[NDArray[Any]]:
+    """These arrays of real numbers, from a file in the format of MATLAB 5 to 7."""
+    with _explained(source):
+        found = scipy.io.whosmat(file := io.BytesIO(data))
+        places = {name: n for n, (name, _, kind) in enumerate(found) if kind in ("double", "single") or "int" in kind}
+        for name in names:
+            if name not in places or sum(variable[0] == name for variable in found) > 1:
+                raise DataError(f"{source}: needs one array of numbers named {name}; the file may be cut short.")
+            _check_type(source, data, places[name], limits.BATCH_BYTES)
+        arrays = scipy.io.loadmat(file, variable_names=list(names))
+        return [np.asarray(arrays[name]) for name in names]
 
 
 def _mat_array(source: object, data: bytes) -> NDArray[Any]:
@@ -45,7 +65,7 @@ def _mat_array(source: object, data: bytes) -> NDArray[Any]:
     return np.asarray(scipy.io.loadmat(file, variable_names=[name])[name])
 
 
-def _check_type(source: object, data: bytes, variable: int) -> None:
+def _check_type(source: object, data: bytes, variable: int, limit: int = limits.CLIP_BYTES) -> None:
     """SciPy's reader crashes the process on an unknown type of number, so the variable's tags are read first."""
     order, start = "<" if data[126:128] == b"IM" else ">", 128
     for _ in range(variable):
@@ -63,7 +83,7 @@ def _check_type(source: object, data: bytes, variable: int) -> None:
     *_, (kind, size) = tags(24)
     if kind not in _NUMBER_TYPES or struct.unpack_from(f"{order}I", head, 16)[0] & _COMPLEX:
         raise DataError(f"{source}: the array must hold real numbers; the file may be damaged.")
-    limits.check(source, size, limits.CLIP_BYTES, "bytes unpacked")
+    limits.check(source, size, limit, "bytes unpacked")
 
 
 def _pick(source: object, shapes: dict[str, tuple[int, ...]]) -> str:

@@ -13,15 +13,13 @@ from skelbbc.core.errors import DataError
 from skelbbc.datasets import limits
 from skelbbc.datasets.entries import Entry
 from skelbbc.datasets.formats.arrays import npy_array
-from skelbbc.datasets.images.building import BLOCK_BYTES, Block, ImagePlan, Pixels, about
+from skelbbc.datasets.images.building import BLOCK_BYTES, SPLIT_NAMES, Block, ImagePlan, Pixels, about
 from skelbbc.datasets.options import DataOptions
 from skelbbc.datasets.own import natural
 from skelbbc.datasets.preprocessed import MAX_CLASSES
 from skelbbc.datasets.preprocessed.streams import Stream, keys
 from skelbbc.datasets.store import SPLITS
 
-SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLIT_NAMES |= dict.fromkeys(("val", "valid", "validation"), "val")
 _INPUTS, _LABELS = ("x", "images", "data"), ("y", "labels", "targets")
 _NTU_WIDTHS = (75, 150)  # of a frame in CTR-GCN's files, which have the same keys
 

@@ -9,21 +9,36 @@ from skelbbc.cli.output import Document
 _SKIPPED_SHOWN = 20
 
 
-def _summary(about: Document) -> None:
+def _of_clips(about: Document) -> dict[str, str]:
     shape = "{persons} × {frames} frames × {joints} joints × {axes} axes".format(**about)
     lengths, lost = about["lengths"], about["interpolated"]
-    damaged = sum(entry["damaged"] for entry in about["skipped"])
-    used = sum(map(any, zip(*about["class_counts"].values(), strict=True)))
-    lines = {
-        "Dataset": about["name"] + " (synthetic motion)" * about["synthetic"],
-        "Store": about["store"],
-        "Clips": f"{about['clips']:,}: " + ", ".join(f"{count:,} {name}" for name, count in about["splits"].items()),
-        "Classes": f"{len(about['classes'])}" + f", of which {used} have clips" * (used < len(about["classes"])),
+    return {
         "Shape": f"persons {shape}" + ", with scores" * about["scores"],
         "Skeleton": f"{about['skeleton']}; bodies are {about['body_height']:.4g} {about['units']} tall",
         "Recorded": "{min:.0f} to {max:.0f} frames, median {median:.0f}".format(**lengths)
         + f", at {about['fps']:g} fps",
         "Interpolated": f"{lost['joints']:,} lost joints in {lost['clips']:,} clips",
+    }
+
+
+def _image_shape(about: Document) -> str:
+    return f"{about['width']}x{about['height']} {'grey' if about['channels'] == 1 else 'RGB'}"
+
+
+def _summary(about: Document) -> None:
+    damaged = sum(entry["damaged"] for entry in about["skipped"])
+    used = sum(map(any, zip(*about["class_counts"].values(), strict=True)))
+    noun, kind = ("images", "images") if "images" in about else ("clips", "motion")
+    lines = {
+        "Dataset": about["name"] + f" (synthetic {kind})" * about["synthetic"],
+        "Store": about["store"],
+        noun.title(): f"{about[noun]:,}: " + ", ".join(f"{count:,} {name}" for name, count in about["splits"].items()),
+        "Classes": f"{len(about['classes'])}" + f", of which {used} have {noun}" * (used < len(about["classes"])),
+        **(
+            {"Shape": _image_shape(about) + ", never mirrored" * (not about["flips"])}
+            if "images" in about
+            else _of_clips(about)
+        ),
         "Skipped": f"{damaged:,} damaged, {len(about['skipped']) - damaged:,} for other reasons",
     }
     click.echo()
@@ -31,7 +46,7 @@ def _summary(about: Document) -> None:
 
 
 def _details(about: Document) -> None:
-    subjects = [(f"Subjects, {name}", " ".join(found)) for name, found in about["subjects"].items() if found]
+    subjects = [(f"Subjects, {name}", " ".join(found)) for name, found in about.get("subjects", {}).items() if found]
     given = " ".join(f"{name}={value}" for name, value in about["options"].items())
     rest = [("Options", given)] * bool(given) + [("Steps", "; ".join(about["steps"]))]
     click.echo()
@@ -51,21 +66,29 @@ def _details(about: Document) -> None:
 def _ready(store: Any, as_json: bool) -> None:
     from skelbbc import datasets
 
-    def next_step(_: Document) -> None:
-        click.echo(f"\nNext: skelbbc train --classifier stgcn --data {store.path.stem}")
+    def next_step(about: Document) -> None:
+        classifier = "resnet18" if "images" in about else "stgcn"
+        click.echo(f"\nNext: skelbbc train --classifier {classifier} --data {store.path.stem}")
 
     output.emit(datasets.describe(store), as_json, _summary, next_step)
 
 
 def _list(document: Document) -> None:
-    keys = "name", "skeleton", "clips", "classes", "frames"
-    rows = [[*(store[key] for key in keys), f"{store['bytes'] / 1e6:,.1f} MB"] for store in document["datasets"]]
-    if rows:
-        output.table([*map(str.title, keys), "Size"], rows, left=2)
-    click.echo(f"\nThese are in {document['folder']}." if rows else f"Nothing is prepared in {document['folder']}.")
+    stores = document["datasets"]
+    clips = [store for store in stores if "images" not in store]
+    images = [store | {"shape": _image_shape(store)} for store in stores if "images" in store]
+    tables = (
+        (clips, ("name", "skeleton", "clips", "classes", "frames")),
+        (images, ("name", "shape", "images", "classes")),
+    )
+    for found, keys in tables:
+        if rows := [[*(store[key] for key in keys), f"{store['bytes'] / 1e6:,.1f} MB"] for store in found]:
+            output.table([*map(str.title, keys), "Size"], rows, left=2)
+            click.echo()
+    click.echo(f"These are in {document['folder']}." if stores else f"Nothing is prepared in {document['folder']}.")
     if missing := ", ".join(document["not_prepared"]):
         click.echo(f"Also known by name: {missing}. `skelbbc data info NAME` says where to get each.")
-    click.echo("`synthetic` needs no preparation.")
+    click.echo("`synthetic` and `synthetic-images` need no preparation.")
 
 
 @click.group("data", cls=options.Group)
@@ -81,10 +104,11 @@ def data() -> None:
 @click.option("--workers", type=options.COUNT, help="Processes that read files.  [default: the cores, up to 8]")
 @options.as_json
 def prepare(name: str, paths: tuple[Path, ...], as_json: bool, **job: Any) -> None:
-    """Turn folders, zip archives or preprocessed files into the store NAME.
+    """Turn folders, archives or preprocessed files into the store NAME.
 
-    The names ntu60, ntu120, hdm05, utd-mhad and sbu select those sets' rules. Any other is your own data: a folder
-    for each class, or clips with a manifest or a --pattern. To resume a stopped job, repeat the command.
+    The names ntu60, ntu120, hdm05, utd-mhad, sbu, cifar10, cifar100, stl10 and svhn select those sets' rules. Any
+    other is your own data: a folder for each class of clips or images, clips with a manifest or a --pattern, or images
+    in an .npz file. To resume a stopped job, repeat the command.
     """
     from skelbbc import datasets
 
@@ -93,10 +117,10 @@ def prepare(name: str, paths: tuple[Path, ...], as_json: bool, **job: Any) -> No
 
 @data.command()
 @click.argument("name")
-@click.option("--url", help="Another address of the same zip archive.")
+@click.option("--url", help="A mirror: the archive's address, or the folder of SVHN's two files.")
 @options.as_json
 def fetch(name: str, url: str | None, as_json: bool) -> None:
-    """Download utd-mhad from its publisher, and prepare it."""
+    """Download and prepare utd-mhad, cifar10, cifar100, stl10 or svhn."""
     from skelbbc import datasets
 
     _ready(datasets.fetch(name, url), as_json)
@@ -116,7 +140,7 @@ def list_(as_json: bool) -> None:
 @data_options.add
 @options.as_json
 def info(source: str, as_json: bool, **job: Any) -> None:
-    """Show a dataset's classes, splits and skeleton, and what was skipped. Raw data is prepared first."""
+    """Show a dataset's classes, splits and shape, and what was skipped. Raw data is prepared first."""
     from skelbbc import datasets
 
     store = datasets.open_data(source, data_options.take(job), **job)
@@ -128,12 +152,13 @@ def info(source: str, as_json: bool, **job: Any) -> None:
 @click.option("--out", type=options.PATH, required=True, help="A new .npz file, or a new folder.")
 @click.option("--format", metavar="bvh|csv|npz|skeleton", help="[default: npz, if --out ends so]")
 @click.option("--on", type=click.Choice(["train", "val", "test"]), help="One split.  [default: all]")
-@click.option("--limit", type=options.COUNT, help="Take a class-balanced subset of this many clips.")
-@click.option("--clip", "clips", multiple=True, metavar="ID", help="A clip to take. Repeatable.")
+@click.option("--limit", type=options.COUNT, help="Take a class-balanced subset of this many clips or images.")
+@click.option("--clip", "clips", multiple=True, metavar="ID", help="A clip or image to take. Repeatable.")
 @options.as_json
 def export(source: str, as_json: bool, **job: Any) -> None:
-    """Write the stored clips as BVH, CSV, NPZ or NTU's .skeleton."""
+    """Write the stored clips as BVH, CSV, NPZ or NTU's .skeleton, or the images as NPZ."""
     from skelbbc import datasets
 
     document = datasets.export(datasets.open_data(source), **job)
-    output.emit(document, as_json, lambda done: click.echo("Wrote {clips:,} clips to {out}".format(**done)))
+    noun = "images" if "images" in document else "clips"
+    output.emit(document, as_json, lambda done: click.echo(f"Wrote {done[noun]:,} {noun} to {done['out']}"))

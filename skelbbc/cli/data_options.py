@@ -15,7 +15,7 @@ _FLAGS: dict[str, tuple[str, Any, str]] = {
     "units": ("UNIT", str, "m, cm, mm, in, asf, px, or the metres in one unit.  [default: m, or px in 2-D]"),
     "up": ("AXIS", str, "The axis that points up, such as z or -y.  [default: as the bodies stand]"),
     "fps": ("N", float, "Frames a second.  [default: as the files say, else 30]"),
-    "image_size": ("WxH", str, "For keypoints that run from 0 to 1, with y down."),
+    "image_size": ("WxH", str, "For keypoints that run from 0 to 1, with y down; or the size to store pictures at."),
     "order": ("LETTERS", str, "An array's axes: M persons, T frames, V joints, C coordinates; such as CTV."),
     "persons": ("N", int, "The most persons to keep.  [default: 2]"),
     "manifest": ("FILE", str, "A table with the columns file and label.  [default: manifest.csv among the clips]"),
@@ -27,7 +27,7 @@ _FLAGS: dict[str, tuple[str, Any, str]] = {
 
 
 def add(command: F) -> F:
-    click.option("--strict", is_flag=True, help="Stop at a damaged clip, in place of skipping it.")(command)
+    click.option("--strict", is_flag=True, help="Stop at a damaged clip or image, in place of skipping it.")(command)
     click.option("--align/--no-align", default=None, help="Turn NTU's clips upright and to the front.  [default: on]")(
         command
     )
