@@ -113,8 +113,8 @@ def test_unreliable_and_synthetic_are_said_where_they_apply(report):
 
 
 def test_a_fault_gives_its_error_among_the_accepted_only_for_a_model_with_a_threshold(report):
-    assert report(evaluation()).sections["faults"].count("12.3% wrong among the accepted") == 3
-    assert "accepted" not in report(evaluation(names=("victim",))).sections["faults"]
+    assert report(evaluation()).sections["faults"].count("10.0% rejected 12.3% of the rest wrong") == 3
+    assert "the rest" not in report(evaluation(names=("victim",))).sections["faults"]
 
 
 def test_any_share_may_be_undefined(report):

@@ -10,11 +10,22 @@ from skelbbc.cli import data_options, options, output
 @options.run
 @click.option("--model", "models", multiple=True, metavar="NAME", help="Repeatable.  [default: the last one attacked]")
 @click.option("--attack", metavar="NAME", help="The newest result of this attack.  [default: of any]")
-@click.option("--clip", "clips", multiple=True, metavar="ID", help="Repeatable.  [default: a success of median size]")
-@click.option("--limit", type=options.COUNT, default=1, help="How many clips to draw.  [default: 1]")
-@click.option("--magnify", type=float, default=1.0, metavar="N", help="Draw the perturbation N times as large.")
+@click.option(
+    "--clip", "--image", "clips", multiple=True, metavar="ID", help="Repeatable.  [default: successes of median size]"
+)
+@click.option("--limit", type=options.COUNT, help="How many to draw.  [default: 1 clip, or 6 images]")
+@click.option(
+    "--magnify",
+    type=float,
+    metavar="N",
+    help="Draw the perturbation N times as large.  [default: 1; for images, enough to see it]",
+)
 @click.option("--out", type=options.PATH, help="A folder, or a file.  [default: renders/ in the run, or here]")
-@click.option("--format", metavar="NAME", help="gif, mp4, or a strip: png, svg, pdf.  [default: as --out ends, or gif]")
+@click.option(
+    "--format",
+    metavar="NAME",
+    help="gif, mp4, or a strip or grid: png, svg, pdf.  [default: as --out ends, else gif; for images, png]",
+)
 @click.option("--frames", "in_strip", type=options.COUNT, metavar="N", help="How many a strip shows.  [default: 6]")
 @click.option("--turn", type=float, default=0.0, metavar="DEGREES", help="Move the camera around the people.")
 @options.moved_data
@@ -26,7 +37,9 @@ from skelbbc.cli import data_options, options, output
 def render(as_json: bool, in_strip: int | None, classifier: str | None, allow_code: bool, **job: Any) -> None:
     """Draw the newest attack, clean beside adversarial, or raw recordings.
 
-    A FILE needs no run. With --run or --model, it is labelled as by `predict`.
+    Images come as one grid for each model, with the magnified differences.
+
+    A FILE of motion needs no run. With --run or --model, it is labelled as by `predict`.
     """
     from skelbbc import runs
 

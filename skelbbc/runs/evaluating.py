@@ -20,13 +20,16 @@ from skelbbc.core.threats import Threat
 from skelbbc.datasets import Store
 from skelbbc.evaluation import SUITES, Evaluation, Suite, verdict
 from skelbbc.evaluation.bench import Storage
+from skelbbc.evaluation.evaluating import Adversary
 from skelbbc.evaluation.suites import Extra
+from skelbbc.image import ImageDomain
 from skelbbc.runs import choosing
 from skelbbc.runs.attacking import code_key, fast_path_key
 from skelbbc.runs.folder import VICTIM, ModelFolder, Run
 from skelbbc.runs.models import identity, load_model, pick_device, report
-from skelbbc.viz.report import Example, write_report
+from skelbbc.viz.report import Example, ImageExample, write_report
 from skelbbc.viz.tables import write_tables
+from skelbbc.viz.words import image_change
 
 
 def evaluate(
@@ -147,14 +150,20 @@ def _keep_threshold(folder: ModelFolder, figures: dict[str, Any], tpr: float) ->
         rejection["stored"] = True
 
 
+def _example(model: str, one: Adversary, store: Store) -> Example | ImageExample:
+    about = store.description
+    label, inputs = about.classes[one.label], (one.clean.numpy(), one.adversarial.numpy())
+    answers = label, one.clean_confidence, about.classes[one.prediction], one.confidence
+    fields = model, one.attack, one.id, label, *inputs, *answers
+    if isinstance(store.domain, ImageDomain):
+        sizes = store.domain.sizes(one.adversarial[None], one.clean[None])
+        return ImageExample(*fields, image_change({name: float(size) for name, size in sizes.items()}))
+    return Example(*fields, about.fps * store.shape[1] / int(store.lengths[np.flatnonzero(store.ids == one.id)[0]]))
+
+
 def _write(page: Path, document: dict[str, Any], found: dict[str, Evaluation], store: Store) -> dict[str, Any]:
-    about, shown = store.description, []
-    for model, each in found.items():
-        for one in each.adversaries:
-            fps = about.fps * store.shape[1] / int(store.lengths[np.flatnonzero(store.ids == one.id)[0]])
-            label, clips = about.classes[one.label], (one.clean.numpy(), one.adversarial.numpy())
-            answers = label, one.clean_confidence, about.classes[one.prediction], one.confidence
-            shown.append(Example(model, one.attack, one.id, label, *clips, *answers, fps))
+    about = store.description
+    shown = [_example(model, one, store) for model, each in found.items() for one in each.adversaries]
     files = {"report": write_report(page, document, shown, about.skeleton), **write_tables(page.parent, document)}
     files["json"] = page.with_name("evaluation.json")
     document = json.loads(json.dumps(document | {"files": {kind: str(path) for kind, path in files.items()}}))

@@ -9,9 +9,11 @@ from typing import Any
 from skelbbc import viz
 from skelbbc.core.errors import UsageError, choose, needs
 from skelbbc.motion import Skeleton
+from skelbbc.viz.grids import GRIDS
 from skelbbc.viz.strips import FRAMES, STRIPS
 
-FORMATS = ("gif", "mp4", *STRIPS)
+FILMS = ("gif", "mp4")
+FORMATS = (*FILMS, *STRIPS)
 
 
 @dataclass(frozen=True)
@@ -27,18 +29,23 @@ class Output:
     @classmethod
     def of(cls, out: str | Path | None, format: str | None, frames: int | None, turn: float) -> "Output":
         """The format is the one named, else that of the file's ending, else GIF."""
-        path = None if out is None else Path(out).expanduser()
-        ending = path.suffix[1:].lower() if path and not path.is_dir() else ""
-        if ending and ending not in FORMATS:
-            raise UsageError(f"{path}: --out must be a folder, or a file that ends in .{' .'.join(FORMATS)}.")
-        format = choose("format", (format or ending or "gif").lower(), {name: name for name in FORMATS})
-        if ending not in ("", format):
-            raise UsageError(f"{path}: this ending does not go with --format {format}. Leave --format out.")
+        path, is_file, format = _target(out, format, FORMATS)
         if frames is not None and format not in STRIPS:
             raise UsageError(f"--frames counts the frames of a strip. Add --format {', '.join(STRIPS[:-1])} or pdf.")
         if format == "mp4":
             needs("av", "video")
-        return cls(path, bool(ending), format, FRAMES if frames is None else frames, turn)
+        return cls(path, is_file, format, FRAMES if frames is None else frames, turn)
+
+    @classmethod
+    def of_grid(cls, out: str | Path | None, format: str | None, frames: int | None, turn: float) -> "Output":
+        """For images, which neither play nor turn. The format is PNG by default."""
+        moving = {"--frames": frames is not None, "--turn": turn != 0}
+        moving[f"--format {format}"] = (format or "").lower() in FILMS
+        if asked := next((flag for flag, given in moving.items() if given), None):
+            raise UsageError(
+                f"{asked} applies only to motion, but this run has images. They are drawn as a grid: png, svg or pdf."
+            )
+        return cls(*_target(out, format, GRIDS), 1, 0.0)
 
     @property
     def is_strip(self) -> bool:
@@ -66,3 +73,15 @@ class Output:
             viz.write_strip(path, panels, skeleton, frames=self.frames, start=start, turn=self.turn, **page)
         else:
             (viz.write_gif if self.format == "gif" else viz.write_mp4)(path, panels, skeleton, turn=self.turn, **page)
+
+
+def _target(out: str | Path | None, format: str | None, formats: Sequence[str]) -> tuple[Path | None, bool, str]:
+    """The path, whether it is a file, and the format, which by default is the first."""
+    path = None if out is None else Path(out).expanduser()
+    ending = path.suffix[1:].lower() if path and not path.is_dir() else ""
+    if ending and ending not in formats:
+        raise UsageError(f"{path}: --out must be a folder, or a file that ends in .{' .'.join(formats)}.")
+    format = choose("format", (format or ending or formats[0]).lower(), {name: name for name in formats})
+    if ending not in ("", format):
+        raise UsageError(f"{path}: this ending does not go with --format {format}. Leave --format out.")
+    return path, bool(ending), format

@@ -11,6 +11,7 @@ from skelbbc.core.progress import log
 from skelbbc.datasets import DataOptions
 from skelbbc.datasets.options import READING
 from skelbbc.datasets.single import Motion, read_motion
+from skelbbc.image import ImageDomain
 from skelbbc.runs.folder import Run
 from skelbbc.runs.pictures import Output
 from skelbbc.runs.predicting import predict
@@ -32,6 +33,10 @@ def preview(
     """A picture of each file. With a run, each named model, or the newest, labels the whole file."""
     if not 0 <= start < math.inf or not (seconds is None or seconds > 0):
         raise UsageError("--start must be 0 or more, and --seconds more than 0.")
+    if run and isinstance(run.problem.domain, ImageDomain):
+        raise UsageError(
+            f"{run.path}: this run has images, but a FILE is drawn as motion. To label an image, use `predict`."
+        )
     trained = {name: value for name, value in run.record["data"]["options"].items() if name in READING} if run else {}
     if options.units or options.image_size:
         trained |= {"units": None, "image_size": None}

@@ -1,4 +1,4 @@
-"""Choosing clips from an attack's results, and drawing them."""
+"""Choosing clips or images from an attack's results, and drawing them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,16 +8,20 @@ from typing import Any
 import numpy as np
 
 from skelbbc.attacks import AttackResult, ResultFolder
+from skelbbc.core.domain import Domain
 from skelbbc.core.errors import DataError, UsageError, suggestion
 from skelbbc.core.progress import log
 from skelbbc.datasets import DataOptions, Store
 from skelbbc.datasets.options import flag
+from skelbbc.image import ImageDomain
 from skelbbc.runs.folder import Run
 from skelbbc.runs.pictures import Output
 from skelbbc.runs.previewing import preview
-from skelbbc.viz import Panel
+from skelbbc.viz import Pair, Panel, write_grid
+from skelbbc.viz.pixels import MOST_MAGNIFIED
+from skelbbc.viz.words import image_change
 
-MOST_MAGNIFIED = 10_000
+IN_GRID = 6
 
 
 def render(
@@ -27,8 +31,8 @@ def render(
     models: tuple[str, ...] = (),
     attack: str | None = None,
     clips: tuple[str, ...] = (),
-    limit: int = 1,
-    magnify: float = 1.0,
+    limit: int | None = None,
+    magnify: float | None = None,
     out: str | Path | None = None,
     format: str | None = None,
     frames: int | None = None,
@@ -38,27 +42,50 @@ def render(
     start: float = 0.0,
     seconds: float | None = None,
 ) -> dict[str, Any]:
-    """Draw clean clips beside their adversaries, from the newest `attack` on each named model, or on any.
+    """Draw clean clips or images beside their adversaries, from the newest `attack` on each named model, or on any.
 
     Without `clips`, it takes the `limit` successes whose size is nearest to the median. `out` is a folder, or a file
-    if there is one picture. The `format` is gif or mp4, or png, svg or pdf for a strip of `frames`.
+    if there is one picture.
+
+    Each clip gets a picture, and there is one by default. The `format` is gif or mp4, or png, svg or pdf for a strip of
+    `frames`. Images share a png, svg or pdf grid for each model: six by default, with differences magnified to show.
 
     With `files`, it draws those raw recordings instead, for `seconds` from `start`. They need no run, but get their
     labels from one if `run` or `models` is given.
     """
-    output, options = Output.of(out, format, frames, turn), data_options or DataOptions()
+    options = data_options or DataOptions()
     if paths := [Path(file).expanduser() for file in ([files] if isinstance(files, str | Path) else files)]:
-        _refuse("an attack's results", attack=attack, clip=clips, limit=limit != 1, magnify=magnify != 1, data=data)
+        output, sizes = Output.of(out, format, frames, turn), {"limit": limit, "magnify": magnify}
+        changed = {name: value not in (None, 1) for name, value in sizes.items()}
+        _refuse("an attack's results", attack=attack, clip=clips, **changed, data=data)
         labelling = Run.open(run) if run is not None or models else None
         return preview(paths, output, options, labelling, models, start, seconds)
     _refuse("raw files", start=start, seconds=seconds is not None, **options.given)
-    if not 1 <= magnify <= MOST_MAGNIFIED:
+    if magnify is not None and not 1 <= magnify <= MOST_MAGNIFIED:
         raise UsageError(f"--magnify must be from 1 to {MOST_MAGNIFIED:,}, not {magnify:g}.")
 
     run = Run.open(run)
-    newest, store = _newest(run, models, attack), run.data(data)
+    has_images = isinstance(run.problem.domain, ImageDomain)
+    output = (Output.of_grid if has_images else Output.of)(out, format, frames, turn)
+    newest, store = _newest(run, models, attack, "pgd" if has_images else "smart"), run.data(data)
+    if has_images:
+        pictures = _grids(run, store, newest, output, clips, IN_GRID if limit is None else limit, magnify)
+    else:
+        pictures = _clips(run, store, newest, output, clips, 1 if limit is None else limit, magnify or 1.0)
+    return {"run": str(run.path), "pictures": pictures}
+
+
+def _clips(
+    run: Run,
+    store: Store,
+    newest: dict[str, ResultFolder],
+    output: Output,
+    ids: tuple[str, ...],
+    limit: int,
+    magnify: float,
+) -> list[dict[str, Any]]:
     results = {name: folder.read(adversarial=False) for name, folder in newest.items()}
-    chosen = [(name, row) for name, result in results.items() for row in _choose(newest[name], result, clips, limit)]
+    chosen = [(name, row) for name in newest for row in _choose(newest[name], results[name], ids, limit, store.domain)]
     suffix = f"-x{magnify:g}" if magnify != 1 else ""
     names = [f"{name}-{newest[name].path.name}-{results[name].ids[row]}{suffix}" for name, row in chosen]
     pictures = []
@@ -66,7 +93,30 @@ def render(
         _draw(output, path, store, name, newest[name], results[name], row, magnify)
         clip = str(results[name].ids[row])
         pictures.append({"file": str(path), "model": name, "clip": clip, "attack": _name(newest[name])})
-    return {"run": str(run.path), "pictures": pictures}
+    return pictures
+
+
+def _grids(
+    run: Run,
+    store: Store,
+    newest: dict[str, ResultFolder],
+    output: Output,
+    ids: tuple[str, ...],
+    limit: int,
+    magnify: float | None,
+) -> list[dict[str, Any]]:
+    results = {name: folder.read(adversarial=False) for name, folder in newest.items()}
+    chosen = {name: _choose(newest[name], results[name], ids, limit, store.domain) for name in newest}
+    suffix = "".join(f"-{each}" for each in dict.fromkeys(ids)) + ("" if magnify is None else f"-x{magnify:g}")
+    paths = output.paths([f"{name}-{folder.path.name}{suffix}" for name, folder in newest.items()], run.renders)
+    source, pictures = "synthetic images" if store.description.synthetic else store.description.name, []
+    for (name, folder), path in zip(newest.items(), paths, strict=True):
+        pairs = [_pair(store, folder, results[name], row) for row in chosen[name]]
+        heading = f"{_name(folder).upper()} against {name} ({source})"
+        factor = write_grid(path, pairs, magnify=magnify, heading=heading)
+        drawn = {"images": results[name].ids[chosen[name]].tolist(), "magnify": factor}
+        pictures.append({"file": str(path), "model": name, "attack": _name(folder), **drawn})
+    return pictures
 
 
 def _refuse(purpose: str, **given: object) -> None:
@@ -78,7 +128,7 @@ def _name(folder: ResultFolder) -> str:
     return str(folder.read_record()["attack"]["name"])
 
 
-def _newest(run: Run, models: tuple[str, ...], attack: str | None) -> dict[str, ResultFolder]:
+def _newest(run: Run, models: tuple[str, ...], attack: str | None, usual: str) -> dict[str, ResultFolder]:
     """For each named model, or for the one that was attacked last."""
     stored = {model.name: model.attacks() for model in run.models(models)}
     newest = {
@@ -93,25 +143,43 @@ def _newest(run: Run, models: tuple[str, ...], attack: str | None) -> dict[str, 
         if attack is not None and others:
             raise DataError(f"{run.path / lacking}: there is no finished '{attack}' here. {suggestion(attack, others)}")
         raise DataError(
-            f"{run.path / lacking}: there is no finished attack here yet. "
-            f"Run `skelbbc attack {attack or 'smart'}` first."
+            f"{run.path / lacking}: there is no finished attack here yet. Run `skelbbc attack {attack or usual}` first."
         )
     return newest if models else dict([max(newest.items(), key=lambda item: item[1].read_record()["finished"])])
 
 
-def _choose(folder: ResultFolder, result: AttackResult, clips: tuple[str, ...], limit: int) -> list[int]:
+def _choose(
+    folder: ResultFolder, result: AttackResult, clips: tuple[str, ...], limit: int, domain: Domain
+) -> list[int]:
     if missing := [clip for clip in clips if clip not in result.ids]:
         raise DataError(
-            f"{folder.path}: this attack did not take '{missing[0]}'. Its clips have ids like {result.ids[0]}."
+            f"{folder.path}: this attack did not take '{missing[0]}'. Its {domain.noun}s have ids like {result.ids[0]}."
         )
     if clips:
         return [int(np.flatnonzero(result.ids == clip)[0]) for clip in dict.fromkeys(clips)]
     rows = np.flatnonzero((result.success & result.correct).numpy())
     if not len(rows):
-        log.warning("%s: the attack fooled no clip that was classified correctly; drawing the others.", folder.path)
+        log.warning(
+            "%s: the attack fooled no %s that was classified correctly; drawing the others.", folder.path, domain.noun
+        )
         rows = np.arange(len(result))
     sizes = result.sizes["mean"].numpy()[rows]
     return list(rows[np.lexsort((result.ids[rows], np.abs(sizes - np.median(sizes))))][:limit])
+
+
+def _answers(store: Store, result: AttackResult, row: int) -> list[tuple[str, bool]]:
+    """Before and after the attack: the prediction with its confidence, and whether it is wrong."""
+    sides = (result.clean_prediction, result.clean_confidence), (result.prediction, result.confidence)
+    names, label = store.description.classes, int(result.labels[row])
+    return [(f"{names[int(given[row])]} ({sure[row]:.0%})", int(given[row]) != label) for given, sure in sides]
+
+
+def _pair(store: Store, folder: ResultFolder, result: AttackResult, row: int) -> Pair:
+    image, label = str(result.ids[row]), store.description.classes[int(result.labels[row])]
+    clean, moved = store.read(np.flatnonzero(store.ids == image))[0].numpy(), folder.adversary(image).numpy()
+    change = image_change({name: float(sizes[row]) for name, sizes in result.sizes.items()})
+    captions, alarms = zip(*_answers(store, result, row), strict=True)
+    return Pair(clean, moved, f"True class: {label} ({image})", captions, alarms, change)
 
 
 def _draw(
@@ -127,14 +195,8 @@ def _draw(
     about, clip, label = store.description, str(result.ids[row]), int(result.labels[row])
     stored, (unit, length) = np.flatnonzero(store.ids == clip), store.domain.display_unit
     clean, moved = store.read(stored)[0].double().numpy(), folder.adversary(clip).double().numpy()
-    sides = (
-        ("Clean", clean, result.clean_prediction, result.clean_confidence),
-        ("Adversarial", clean + magnify * (moved - clean), result.prediction, result.confidence),
-    )
-    before, after = (
-        Panel(joints, title, f"{about.classes[int(classes[row])]} ({confidence[row]:.0%})", int(classes[row]) != label)
-        for title, joints, classes, confidence in sides
-    )
+    sides = (clean, "Clean"), (clean + magnify * (moved - clean), "Adversarial")
+    before, after = (Panel(*side, *answer) for side, answer in zip(sides, _answers(store, result, row), strict=True))
     after = replace(after, displacement=np.linalg.norm(moved - clean, axis=-1) / length)
     mean, largest = (float(result.sizes[name][row]) / length for name in ("mean", "max"))
     footer = f"Joints moved {mean:.2f} {unit} on average, and {largest:.1f} {unit} at most"
@@ -145,7 +207,7 @@ def _draw(
     output.write(
         path,
         [before, after],
-        about.skeleton,
+        store.motion.skeleton,
         fps=about.fps * store.shape[1] / int(store.lengths[stored[0]]),
         heading=f"{_name(folder).upper()} against {model}: {about.classes[label]} ({source})",
         footer=footer,
