@@ -66,6 +66,7 @@ def find(paths: Sequence[Path], motion: Sequence[Entry], avoid: Path) -> Found |
     if any(entry.suffix in _ONLY_MOTION for entry in motion):
         return None
     entries = _scan(paths, avoid)
+    motion = [entry for entry in motion if not is_image_file(entry.name)]  # one that is named is always listed
     sets = published.unpacked(entries)
     pictures = [entry for entry in entries if entry.suffix in _ANY_PICTURE]
     if not sets and pictures and _outweigh(pictures, motion):
