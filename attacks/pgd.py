@@ -17,7 +17,7 @@ class PGD(Budgeted):
     """For any norm. The first run starts at the clean example, and the others at random. A step costs one gradient."""
 
     positive: ClassVar[tuple[str, ...]] = "stride", "backtrack"
-    shares = ("momentum",)
+    shares: ClassVar[tuple[str, ...]] = ("momentum",)
 
     loss: Loss = "margin"
     stride: float = 0.5  # the first step, as a share of the budget

@@ -88,7 +88,7 @@ def stored(found, model="victim"):
     return result, store.read(np.array([store.ids.tolist().index(name) for name in result.ids]))
 
 
-@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize("name", [name for name, kind in ATTACKS.items() if kind.suits(MotionDomain(UTD_MHAD))])
 def test_each_attack_has_a_command_whose_help_is_true(run, name):
     attack, text = ATTACKS[name](MotionDomain(UTD_MHAD)), " ".join(call("attack", name, "--help").stdout.split())
     assert re.search(f"Access: [^.]*{attack.access.name.lower()}\\. Threat model: ", text)

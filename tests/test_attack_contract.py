@@ -29,8 +29,9 @@ SETTINGS = {
     "query-limited": {"queries": 40, "pairs": 4},
     "geometry": {"queries": 9},
 }
-NAMES = [*ATTACKS, "authors-ciasa"]
-GENERIC = [name for name in ATTACKS if name not in ("smart", "ciasa", "basar", "bone-length")]
+FOR_MOTION = [name for name in ATTACKS if name not in ("frame", "autoattack")]
+NAMES = [*FOR_MOTION, "authors-ciasa"]
+GENERIC = [name for name in FOR_MOTION if name not in ("smart", "ciasa", "basar", "bone-length")]
 every = pytest.mark.parametrize("name", NAMES)
 
 

@@ -130,7 +130,8 @@ _COMMANDS = [
     ),
     _command(
         *("autoattack", "For images: the reference AutoAttack, from the extra `autoattack`.", "gradients"),
-        *("a ball in L∞, L2 or L1", *_threat("linf|l2|l1", "8/255 in linf, 128/255 in l2, 12 in l1")[:2]),
+        "a ball in L∞, L2 or L1",
+        *_threat("linf|l2|l1", "8/255 in linf, 128/255 in l2, 12 in l1")[:2],
     ),
     _command(
         "fgsm",

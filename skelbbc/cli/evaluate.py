@@ -16,10 +16,13 @@ def _show(document: Document, form: str | None) -> None:
     if form:
         click.echo(tables.render_table(document, form), nl=False)
         return
-    click.echo(f"\n{tables.caption(document)}\n")
-    output.table(*tables.table(document))
-    click.echo()
-    for line in (*tables.notes(document), "", *document["verdict"]):
+    for sheet in tables.tables(document):
+        click.echo(f"\n{sheet.caption}\n")
+        output.table(sheet.header, sheet.rows)
+        click.echo()
+        for line in sheet.notes:
+            say(line)
+    for line in ("", *document["verdict"]):
         say(line)
     for name, model in document["models"].items():
         for row in (row for row in model["diagnostics"] if row["status"] == "alarm"):

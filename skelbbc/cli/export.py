@@ -33,13 +33,13 @@ def _show(document: Document) -> None:
 
 
 def _show_adversaries(document: Document) -> None:
-    click.echo("Wrote {clips:,} clips from {attack} on {model} to {out}".format(**document))
+    click.echo("Wrote {clips:,} {noun}s from {attack} on {model} to {out}".format(**document))
     counts = (
         "Read back, {still_fool:,} of {fooled:,} adversaries still fool {model}, and {no_longer_fool:,} no longer do."
     )
     click.echo(counts.format(**document))
     if others := document["clips"] - document["fooled"]:
-        click.echo(f"On the other {others:,} clips the attack had failed.")
+        click.echo(f"On the other {others:,} {document['noun']}s the attack had failed.")
     if document["anchored"]:
         click.echo(
             f"In {document['anchored']:,} that still do, the coordinates by which reading centres and turns a clip "

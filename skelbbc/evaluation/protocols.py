@@ -8,6 +8,8 @@ from skelbbc.core.domain import Domain
 from skelbbc.image import ImageDomain
 from skelbbc.motion import MotionDomain
 
+QUERIES = 100, 2500  # of Bandits
+
 
 class Published(NamedTuple):
     title: str
@@ -42,5 +44,5 @@ def _images(domain: ImageDomain) -> list[Published]:
         Published("PGD-20 L2", PGD(domain, **plain | {"threat": L2(128 / 255)})),
         Published("EoT-PGD", PGD(domain, **plain | {"threat": Linf(0.035), "eot": 10})),
         Published("APGD-CE", APGD(domain, **box)),
-        *(Published(f"Bandits-{n}", Bandits(domain, queries=n, coarseness=2, **box)) for n in (100, 2500)),
+        *(Published(f"Bandits-{n}", Bandits(domain, queries=n, coarseness=2, **box)) for n in QUERIES),
     ]

@@ -46,7 +46,7 @@ def jpeg(images: Tensor, streams: Streams, quality: int) -> Tensor:
 
     def recoded(pixels: np.ndarray) -> np.ndarray:
         Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=quality)
-        return np.atleast_3d(Image.open(file))
+        return np.atleast_3d(np.asarray(Image.open(file)))
 
     stored = (255 * images).round().byte().permute(0, 2, 3, 1).squeeze(3).cpu().numpy()
     return torch.from_numpy(np.stack([recoded(pixels) for pixels in stored])).permute(0, 3, 1, 2).to(images) / 255

@@ -23,6 +23,7 @@ from skelbbc.datasets.clip_files import ClipFolder
 from skelbbc.datasets.entries import Entry
 from skelbbc.datasets.preprocessed.streams import Stream
 from skelbbc.datasets.restoring import Restorer, Values
+from skelbbc.image import ImageDomain
 from skelbbc.runs.folder import ModelFolder, Run
 from skelbbc.runs.models import load_model, pick_device
 from skelbbc.runs.predicting import predict
@@ -109,14 +110,14 @@ def export_adversaries(
         found = predict(files, run=run, models=(attacked.name,), batch_size=batch_size, device=device)
         return list(found["predictions"])
 
-    about: dict[str, object] = {"units": store.domain.units, "up": "y"}
+    about: dict[str, object] = {"units": store.domain.units} | ({"up": "y"} if run.problem.joints else {})
     with atomic(path) as partial:
         if format == "npz":
             _write_npz(chosen, partial)
             clips = [clip | {"files": [str(path)]} for clip in _read_npz(chosen, partial, loaded, batch_size)]
         else:
             record = run.record["data"]
-            preparation = Preparation(record["preparation"], store.domain, record["shape"], DataOptions())
+            preparation = Preparation(record["preparation"], store.motion, record["shape"], DataOptions())
             restore, folder = Restorer(store, preparation, format), ClipFolder(store, partial, format, holds=False)
             clips, about = (
                 _write_files(chosen, folder, restore, classify, anchor),
@@ -134,6 +135,7 @@ def export_adversaries(
         "results": str(results.path),
         "out": str(path),
         "format": format,
+        "noun": store.domain.noun,
         **about,
         "clips": len(clips),
         "fooled": len(fooled),
@@ -183,7 +185,8 @@ def _choose(store: Store, folder: ResultFolder, limit: int | None, everything: b
     places = np.flatnonzero((result.success & result.correct).numpy() | everything)
     if not len(places):
         raise DataError(
-            f"{folder.path}: this attack fooled no clip that was classified correctly. --all exports its attempts."
+            f"{folder.path}: this attack fooled no {store.domain.noun} that was classified correctly. "
+            "--all exports its attempts."
         )
     if not (known := np.isin(result.ids, store.ids)).all():
         raise DataError(f"{folder.path}: has a result for '{result.ids[known.argmin()]}', which is not in the data.")
@@ -199,18 +202,21 @@ def _write_npz(chosen: _Chosen, path: Path) -> None:
     names |= {"confidences": "confidence", "clean_confidences": "clean_confidence", "success": "success"}
     columns = {name: getattr(chosen.result, field).numpy()[chosen.places] for name, field in names.items()}
     clean = (store.read(rows[block]) for block in chosen.blocks("Exporting"))
-    exporting.write_npz(store, rows, path, {"adversarial": chosen.adversaries(), "clean": clean}, columns)
+    moved = (one[None] for one in chosen.adversaries())
+    exporting.write_npz(store, rows, path, {"adversarial": moved, "clean": clean}, columns)
 
 
 @torch.no_grad()
 def _read_npz(chosen: _Chosen, path: Path, model: torch.nn.Module, batch_size: int) -> list[dict[str, Any]]:
     """Its clips are prepared already."""
     store, device, clips = chosen.store, device_of(model), []
-    names = "adversarial", "origins", "rotations", *["scores"] * store.has_scores
+    names = "adversarial", *store.extras(chosen.rows[:1])
     streams = {name: Stream(Entry.of(path), name) for name in names}
     for block in chosen.blocks("Reading back", batch_size):
         arrays = {name: torch.from_numpy(np.stack([rows[n] for n in block])) for name, rows in streams.items()}
         inputs = arrays.pop("adversarial").to(device)
+        if isinstance(store.domain, ImageDomain):  # the file has the channels last
+            inputs = inputs.movedim(3, 1).contiguous()
         with beside(arrays), full_precision(device):
             labels = model(inputs).argmax(1).tolist()
         clips += [chosen.describe(n, _Verdict(store.description.classes[labels[n - block.start]])) for n in block]

@@ -142,10 +142,10 @@ def new_sites(
     if size is not None:
         choose("size", size, dict.fromkeys(classifiers.SIZES))
     sites = []
-    for data, named, seed in product(datasets, backbones or [None], seeds):
-        if named is not None and not factory.is_own(named):
+    for data, named, seed in product(datasets, backbones or [""], seeds):
+        if named and not factory.is_own(named):
             victims.check_name(named)
-        backbone = victims.named(named, Store(parallel.lead(partial(_prepared, data))))
+        backbone = victims.named(named or None, Store(parallel.lead(partial(_prepared, data))))
         is_own = factory.is_own(backbone)
         source = Path(data).expanduser()
         job = {

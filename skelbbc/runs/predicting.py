@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skelbbc import datasets
 from skelbbc.core.errors import DataError
 from skelbbc.core.extras import beside
 from skelbbc.core.models import device_of, full_precision
 from skelbbc.core.rejection import acceptance
-from skelbbc.datasets import DataOptions
+from skelbbc.datasets import DataOptions, read_image
 from skelbbc.datasets.applying import Preparation
 from skelbbc.runs.folder import Run
 from skelbbc.runs.models import load_model
@@ -69,7 +68,7 @@ def _preparation(run: Run, changes: DataOptions) -> Preparation:
 def _classify_image(
     shape: Sequence[int], path: Path, model: nn.Module, threshold: float | None, classes: list[str]
 ) -> dict[str, Any]:
-    image = datasets.read_image(path, shape)[None].to(device_of(model))
+    image = read_image(path, shape)[None].to(device_of(model))
     with full_precision(image.device):
         logits = model(image)
         rejected = threshold is not None and float(acceptance(model, image, logits)) < threshold
