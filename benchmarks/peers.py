@@ -4,7 +4,6 @@ python benchmarks/peers.py RUN [pgd apgd square boundary] [--limit 108] [--eps 1
 """
 
 import argparse
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ import foolbox
 import torch
 from pyautoattack.autopgd_base import APGDAttack
 from pyautoattack.square import SquareAttack
-from timing import hardware
+from timing import hardware, timed
 from torch import Tensor, nn
 
 from skelbbc import runs
@@ -39,11 +38,6 @@ def as_images(clips: Tensor) -> Tensor:
 
 def as_clips(images: Tensor) -> Tensor:
     return (images.permute(0, 2, 3, 1)[:, None] - 0.5) * SPAN
-
-
-def timed(job: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return job(), time.perf_counter() - start
 
 
 def main() -> None:

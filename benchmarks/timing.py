@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,6 +25,11 @@ def race(steps: Sequence[Callable[[], object]], repeats: int, device: torch.devi
             wait()
             record.append(1000 * (time.perf_counter() - start))
     return [statistics.median(record) for record in times]
+
+
+def timed(job: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return job(), time.perf_counter() - start
 
 
 def hardware(device: torch.device = CPU) -> str:

@@ -20,6 +20,7 @@ from skelbbc.core.settings import changed, setting_types, values_of
 from skelbbc.core.weights import fingerprint
 from skelbbc.datasets import DataOptions, Store, data_home, open_data
 from skelbbc.datasets.applying import preparation_of
+from skelbbc.datasets.sources import SYNTHETIC
 from skelbbc.defenses import BBCSettings
 from skelbbc.runs import victims
 from skelbbc.runs.defending import fit_defense, plan_defense
@@ -170,7 +171,7 @@ def _find_or_create(
     if path is None and (stopped := [run for run in list_runs() if same(run) and run.status == "unfinished"]):
         log.info("Resuming the unfinished run %s, which has the same settings.", stopped[-1].path)
         return stopped[-1].path
-    is_name = source in ("synthetic", "synthetic-images") or store.path == (data_home() / f"{source}.h5").absolute()
+    is_name = source in SYNTHETIC or store.path == (data_home() / f"{source}.h5").absolute()
     about = store.description
     data = {
         "name": about.name,
