@@ -16,10 +16,10 @@ _TARGETS = 9
 
 @dataclass(frozen=True)
 class AutoAttack(Budgeted):
-    """Its standard version, or `rand` for a randomised model. It is for images alone, as it clamps to [0, 1].
+    """Its standard version, or `rand` for a randomised model, with its own EoT.
 
-    It runs whole within one step, with random numbers of its own: its queries are not counted, and an example's result
-    can depend on its batch mates. The engine still confirms every success.
+    It is for images alone, as it clamps to [0, 1]. It runs whole within one step, with random numbers of its own: its
+    queries are not counted, and an example's result can depend on its batch mates. The engine confirms every success.
     """
 
     norms = "linf", "l2", "l1"
@@ -31,7 +31,7 @@ class AutoAttack(Budgeted):
     def check(self, goal: Goal, classes: int) -> None:
         super().check(goal, classes)
         needs("pyautoattack", "autoattack")
-        if type(goal) is not FirstError or self.restriction or self.queries or self.eot > 1:
+        if type(goal) is not FirstError or self.restriction or self.queries:
             raise UsageError("autoattack seeks any wrong class within a budget, and takes no other goal or limit.")
         if classes < 4:
             raise UsageError(f"autoattack needs 4 classes or more for its DLR loss, and there are {classes}.")

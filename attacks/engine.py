@@ -1,6 +1,7 @@
 """Runs an attack over any number of examples: batching, progress and checkpoints."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,8 +44,13 @@ class Attack(Rule):
     @classmethod
     def _domain_type(cls) -> Any:
         """As the nearest class declares it. No other annotation is evaluated, as a user's may not resolve."""
-        declared = (inspect.get_annotations(parent).get("domain") for parent in cls.__mro__)
-        return next(kind for kind in declared if isinstance(kind, type) and issubclass(kind, Domain))
+        for parent in cls.__mro__:
+            kind = inspect.get_annotations(parent).get("domain")
+            if isinstance(kind, str):
+                kind = getattr(sys.modules.get(parent.__module__), kind, None)
+            if isinstance(kind, type) and issubclass(kind, Domain):
+                return kind
+        return Domain
 
     @classmethod
     def require(cls, domain: Domain) -> None:

@@ -37,7 +37,7 @@ class Entry:
     @classmethod
     def of(cls, path: Path) -> "Entry":
         if not path.is_file():
-            raise DataError(f"{path}: there is no such file.")
+            raise DataError(f"{path}: {'this is a folder, not a file' if path.is_dir() else 'there is no such file'}.")
         return cls(path.parent, path.name, path.stat().st_size, path.stat().st_mtime_ns)
 
     def __str__(self) -> str:

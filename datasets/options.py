@@ -35,6 +35,7 @@ class DataOptions:
     window: str | int | None = None
     stride: str | int | None = None
     test_subjects: str | None = None
+    flips: bool | None = None
 
     def __post_init__(self) -> None:
         for name, most in (("frames", limits.STORED_FRAMES), ("persons", limits.BODIES), ("fps", 10_000)):

@@ -79,12 +79,15 @@ def test_every_defence_runs_on_images_but_that_of_smart(run, folder, tmp_path):
         defense="none",
         run=tmp_path / "run",
     )
+    victims = runs.load_model(run)(inputs := torch.rand(2, 3, 12, 12))
     few = {"epochs": 1, "batch_size": 70, "attack_steps": 1, "iterations": 1, "sghmc_steps": 1, "heads": 1}
     few |= {"draws": 2, "particles": 2, "negative_steps": 1}
     for name in sorted(set(DEFENSES) - {"bbc", "smart-at"}):
         known = runs.kinds.setting_names(runs.kinds.find(name))
-        fitted = runs.defend(name, run=tmp_path / "run", settings={key: few[key] for key in few if key in known})
-        assert fitted["models"][name]["count"] == 16
+        runs.defend(name, run=tmp_path / "run", settings={key: few[key] for key in few if key in known})
+        logits = runs.load_model(tmp_path / "run", name)(inputs)
+        assert logits.isfinite().all()
+        assert name == "flip" or not torch.equal(logits, victims), name
     assert "smart-at is for motion" in call("defend", "smart-at", "--run", run, status=2).stderr
 
 
@@ -121,6 +124,10 @@ def test_what_is_meant_for_the_other_domain_is_refused(run, folder, clip_folder,
         (("train", "--data", folder / "tints.npz", "--classifier", "sgn"), "holds images, which sgn cannot take"),
         (("train", "--data", clip_folder, "--classifier", "vgg16"), "holds motion, which vgg16 cannot take"),
         (("train", "--data", folder / "tints.npz", "--classifier", "modela"), "needs at least 80 pixels"),
+        (("train", "--data", folder / "tints.npz", "--batch-size", 1), "2 or more"),
+        (("train", "--data", clip_folder, "--set", "perception=victim"), "uses no network"),
+        (("defend", "noise", "--sigma", 8, "--run", run), "Did you mean 8/255"),
     ]:
         assert message in call(*arguments, status=2).stderr
+    assert "no such file" in call("train", "--data", folder / "tints.npz", "--set", "perception=x", status=1).stderr
     assert not any(tmp_path.iterdir())

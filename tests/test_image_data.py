@@ -326,3 +326,27 @@ def test_commands_speak_of_images():
     assert "Wrote 8 images" in call("data", "export", "mine", "--out", "out.npz").stdout
     assert_array_equal(np.load("out.npz")["images"], images, strict=True)
     assert "exported as npz" in call("data", "export", "mine", "--out", "o", "--format", "bvh", status=2).stderr
+
+
+@pytest.mark.parametrize("tops", [("training_set", "test_set"), ("seg_train/seg_train", "segTest/segTest")])
+def test_splits_are_found_under_longer_names(tmp_path, tops):
+    files = {
+        f"{top}/{label}/{n}.jfif": encoded(Image.fromarray(X[n]), "JPEG")
+        for top in tops
+        for label in "ab"
+        for n in (0, 1)
+    }
+    write_files(tmp_path / "set", files)
+
+    about = document("data", "info", tmp_path / "set", "--no-flips")
+
+    assert (about["classes"], about["splits"]["test"], about["flips"]) == (["a", "b"], 4, False)
+
+
+def test_a_bare_array_beside_a_test_split_trains_and_binary_bytes_are_refused():
+    np.savez("bare.npz", x=X, y=Y, x_test=X[:6], y_test=Y[:6])
+    np.savez("binary.npz", x=X % 2, y=Y)
+
+    assert (len(store := open_data("bare.npz")), len(store.split("test"))) == (30, 6)
+    with pytest.raises(DataError, match="has only 0 and 1"):
+        open_data("binary.npz")

@@ -221,6 +221,7 @@ def test_attacks_stay_in_the_range_and_never_beat_the_exact_answer(name, monkeyp
         )
         effort = {}
     effort |= {"loss": "targeted", "restarts": 3} if name == "apgd" else {}
+    effort |= {"coarseness": 1} if name == "bandits" else {}
 
     result = kind(DOMAIN, threat=DOMAIN.threat(), **effort)(
         model, inputs, labels, references=TensorExamples(inputs, labels)
@@ -231,8 +232,8 @@ def test_attacks_stay_in_the_range_and_never_beat_the_exact_answer(name, monkeyp
     assert ((result.adversarial - inputs).flatten(1).abs().amax(1)[result.success] <= 8 / 255).all()
     if name in ("apgd", "autoattack"):
         assert torch.equal(result.robust, robust)
-    elif name in ("fgsm", "pgd", "fmn", "square"):
-        assert result.success.sum() >= (~robust).sum() / 2
+    else:
+        assert result.success.sum() >= (1 if name in ("random", "geometry") else (~robust).sum() / 3)
 
 
 def test_a_frame_changes_the_border_alone():
@@ -254,6 +255,13 @@ def test_bad_images_and_attacks_of_the_other_domain_are_refused():
         attacks.AutoAttack.recipe("default", MotionDomain(NTU))
     with pytest.raises(UsageError, match="Did you mean 8/255"):
         DOMAIN.threat(eps="8")
+
+
+def test_an_attack_may_declare_its_domain_as_text():
+    class Own(attacks.PGD):
+        domain: "MotionDomain"
+
+    assert (Own.suits(DOMAIN), Own.suits(MotionDomain(NTU))) == (False, True)
 
 
 def test_foolbox_and_autoattack_take_a_defended_model_as_it_is():

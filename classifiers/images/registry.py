@@ -22,15 +22,22 @@ _MODEL_A_SIDE = 80
 
 
 def create(
-    name: str, shape: Sequence[int], classes: int, *, size: str = "full", normalisation: str = "imagenet"
+    name: str,
+    shape: Sequence[int],
+    classes: int,
+    *,
+    size: str = "full",
+    normalisation: str = "imagenet",
+    stem: int | None = None,
 ) -> ImageNetwork:
-    """For images of `shape`, which is (channels, height, width)."""
+    """For images of `shape`, which is (channels, height, width). `stem` is ResNet-18's first kernel: 3 or 7."""
     (channels, *sides), divisor = shape, choose("size", size, _DIVISORS)
     width = choose("image classifier", name, CLASSIFIERS) // divisor
     body: nn.Module
     if name == "resnet18":
         widths = width // 8, width // 4, width // 2, width
-        body = ResNetBody(channels, widths, 2, projects=True, coarse=min(sides) >= _COARSE_FROM)
+        coarse = stem == 7 if stem else min(sides) >= _COARSE_FROM
+        body = ResNetBody(channels, widths, 2, projects=True, coarse=coarse)
     elif name == "resnet20":
         body = ResNetBody(channels, (width // 4, width // 2, width), 3, projects=False, coarse=False)
     elif name.startswith("wrn"):
@@ -55,18 +62,21 @@ def load(
 ) -> tuple[ImageNetwork, str]:
     """A classifier in eval mode with the weights in `path`, and its size: the one that fits, unless `size` is given."""
     weights = _renamed(read_weights(Path(path)))
-    if name == "resnet18" and (stem := weights.get("body.conv1.weight")) is not None:
-        shape = shape[0], *[_COARSE_FROM if stem.shape[-1] == 7 else 1] * 2
+    stem = stem_of(weights)
     with torch.random.fork_rng(devices=[]):
         faults = []
         for each in [size] if size else _DIVISORS:
-            model = create(name, shape, classes, size=each, normalisation=normalisation)
+            model = create(name, shape, classes, size=each, normalisation=normalisation, stem=stem)
             if not (found := differences(weights, model.state_dict())):
                 model.load_state_dict(model.state_dict() | weights)
                 return model.eval(), each
             faults.append((len(found), each, first_of(found)))
     _, nearest, text = min(faults)
     raise DataError(f"{path}: these weights do not fit the {nearest} {name} for {classes} classes: {text}.")
+
+
+def stem_of(weights: Weights) -> int | None:
+    return weights["body.conv1.weight"].shape[-1] if "body.conv1.weight" in weights else None
 
 
 def _renamed(weights: Weights) -> Weights:

@@ -63,7 +63,8 @@ def _called(module: nn.Module, name: str, problem: Problem, interface: Interface
         except DataError as error:
             errors.append(error)
             continue
-        how = f"{own.layout} {tuple(inputs.shape)} in {interface.coordinates} coordinates{', with scores' * scores}"
+        values = f"{interface.coordinates} coordinates" if problem.joints else "[0, 1]"
+        how = f"{own.layout} {tuple(inputs.shape)} in {values}{', with scores' * scores}"
         log.info("%s: takes %s", name, how)
         return own
     raise errors[0]

@@ -3,7 +3,7 @@
 import math
 import zipfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,8 @@ def _parts(file: Entry) -> list[_Part]:
         for name in ("", *SPLIT_NAMES)
         if (x := key(_INPUTS, name))
     }
+    if None in parts and len(parts) > 1 and "train" not in parts:  # x beside x_test
+        parts["train"] = replace(parts[None], split="train")
     return [parts[split] for split in SPLITS if split in parts] or list(parts.values())
 
 
@@ -57,7 +59,7 @@ def holds_images(file: Entry) -> bool:
 
 
 def plan(name: str, file: Entry, options: DataOptions) -> ImagePlan:
-    options.only("images in an .npz file")
+    options.only("images in an .npz file (motion needs an .npy file for each clip)", "flips")
     parts = [part for part in _parts(file) if len(part.images) or not part.images.shape]
     if not parts:
         raise DataError(f"{file}: this set has no images.")
@@ -76,7 +78,8 @@ def plan(name: str, file: Entry, options: DataOptions) -> ImagePlan:
                 pixels = _pixels(part.images.source, part.images.rows(start, len(numbers[rows])), as_bytes)
                 yield Block(pixels, numbers[rows], ids[rows], splits[rows])
 
-    flips = "flips" not in keys(file) or bool(_small(file, "flips").all())
+    if (flips := options.flips) is None:
+        flips = "flips" not in keys(file) or bool(_small(file, "flips").all())
     return ImagePlan(about(name, classes, ["scale to [0, 1]"], "npz", flips=flips), sum(map(len, labels)), blocks())
 
 
@@ -100,13 +103,16 @@ def _pixels(source: str, values: NDArray[Any], as_bytes: bool) -> Pixels:
         if not np.isfinite([low, high]).all():
             raise DataError(f"{source} has NaN or infinite values, but images must lie in [0, 1].")
         if low < 0 or high > 1:
-            advice = "Divide by 255." if low >= 0 and 16 < high <= 255 else "Undo any normalisation: models do it."
+            other = "Undo any normalisation: models do it. If this is motion, save an .npy file for each clip."
+            advice = "Divide by 255." if low >= 0 and 16 < high <= 255 else other
             raise DataError(
                 f"{source} has values from {low:.8g} to {high:.8g}, but images must lie in [0, 1]. {advice}"
             )
         return values.astype("<f4")
     if low < 0 or high > 255:
         raise DataError(f"{source} has whole numbers from {low} to {high}. Save 0 to 255, or floats in [0, 1].")
+    if high == 1 and values.dtype.kind != "b" and len(values) > 1:
+        raise DataError(f"{source} has only 0 and 1, but whole numbers count in 255ths. Save it as floats or booleans.")
     whole = values.astype(np.uint8) * np.uint8(255 if values.dtype.kind == "b" else 1)
     return whole if as_bytes else whole / np.float32(255)
 

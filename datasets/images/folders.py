@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from skelbbc.core.errors import DataError, UsageError
+from skelbbc.core.progress import log
 from skelbbc.datasets import limits
 from skelbbc.datasets.building import MAX_WORKERS, left_out, skip
 from skelbbc.datasets.entries import Entry
@@ -35,7 +37,7 @@ class _Picture:
 
 
 def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions, workers: int | None) -> ImagePlan:
-    options.only("a folder of images", "image_size")
+    options.only("a folder of images", "image_size", "flips")
     if max(options.pixels or (0,)) > limits.STORED_SIDE:
         raise UsageError(f"--image-size is at most {limits.STORED_SIDE} along a side, not {options.image_size}.")
     if not (readable := [entry for entry in entries if entry.suffix in PICTURES]):
@@ -71,7 +73,7 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions,
 
     size = f"{shape[2]}x{shape[1]}"
     steps = ["turn upright", "put on white", f"resize and crop to {size}", "scale to [0, 1]"]
-    more = {"options": {"image_size": size}, "notes": notes, "skipped": skipped}
+    more = {"options": {"image_size": size}, "notes": notes, "skipped": skipped, "flips": options.flips is not False}
     return ImagePlan(about(name, list(classes), steps, "images", **more), len(pictures), blocks())
 
 
@@ -87,15 +89,26 @@ def _paths(entries: Sequence[Entry]) -> list[list[str]]:
     return paths
 
 
+def _split_folders(paths: list[list[str]]) -> dict[str, str]:
+    """The top folders that are splits. `seg_train` counts only beside another split, as it could be a class."""
+    tops = {path[0] for path in paths if len(path) > 2}
+    words = {top: re.findall("[a-z]+", re.sub("([a-z])([A-Z])", r"\1 \2", top).lower()) for top in tops}
+    loose = {top: SPLIT_NAMES[word] for top in tops for word in words[top] if word in SPLIT_NAMES}
+    exact = {top: split for top, split in loose.items() if top.lower() in SPLIT_NAMES}
+    return loose if len(set(loose.values())) > 1 else exact
+
+
 def _labelled(entries: Sequence[Entry]) -> tuple[list[_Picture], list[dict[str, Any]]]:
     paths, pictures, skipped, ids = _paths(entries), [], [], set[str]()
-    splits_first = any(len(path) > 2 and path[0].lower() in SPLIT_NAMES for path in paths)
+    splits, inner = _split_folders(paths), dict[str, set[str]]()
+    splits_first = bool(splits)
     for entry, path in zip(entries, paths, strict=True):
         folders = path[:-1]
         named = [SPLIT_NAMES.get(folder.lower()) for folder in folders[:2]]
         if splits_first:
-            split = named[0] if named else None
-            folders = folders[2 if named == [split, split] and len(folders) > 2 else 1 :]  # train.zip/train/
+            split = splits.get(path[0])
+            doubled = len(folders) > 2 and (named[1] == split or folders[0] == folders[1])  # train.zip/train/
+            folders = folders[1 + doubled :]
         else:
             split = (named[1] if len(named) == 2 else None) or "train"
         if not folders or not split:
@@ -104,6 +117,12 @@ def _labelled(entries: Sequence[Entry]) -> tuple[list[_Picture], list[dict[str, 
         name = plain_name("/".join(path))
         ids.add(name := plain_name(f"{entry.root.name}/{name}") if name in ids else name)
         pictures.append(_Picture(entry, name, plain_name(folders[0]), split))
+        inner.setdefault(folders[0], set()).update(part for part in folders[1:2] if part.lower() not in SPLIT_NAMES)
+    if merged := next((label for label, parts in inner.items() if len(parts) > 1), None):
+        log.warning(
+            "'%s' is taken as one class, with its folders %s. If those are the classes, give their parent.",
+            *(merged, ", ".join(natural(inner[merged])[:3])),
+        )
     return pictures, skipped
 
 

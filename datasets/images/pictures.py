@@ -15,7 +15,7 @@ from skelbbc.core.errors import DataError, reason
 from skelbbc.datasets import limits
 from skelbbc.datasets.entries import Entry
 
-PICTURES = (".png", ".jpg", ".jpeg")
+PICTURES = (".png", ".jpg", ".jpeg", ".jfif")
 _ON_ITS_SIDE = (5, 6, 7, 8)  # EXIF orientations
 
 

@@ -93,5 +93,6 @@ def _warnings(document: Document, name: str, model: Document) -> Iterator[str]:
         yield f"on {name} {cause[access]} for {count}, so they were not really tested.{advice}"
     if model["non_finite"]:
         yield f"{name} gave NaN or infinity on {model['non_finite']} {document['noun']}s; do not trust its figure."
-    if model["randomized"] and access == "gradients" and "eot" not in settings:
+    brings_eot = document["attack"]["name"] == "autoattack"
+    if model["randomized"] and access == "gradients" and "eot" not in settings and not brings_eot:
         yield f"{name} is randomised, so single gradients mislead. Use --eot 20."

@@ -35,7 +35,7 @@ def _summary(about: Document) -> None:
         noun.title(): f"{about[noun]:,}: " + ", ".join(f"{count:,} {name}" for name, count in about["splits"].items()),
         "Classes": f"{len(about['classes'])}" + f", of which {used} have {noun}" * (used < len(about["classes"])),
         **(
-            {"Shape": _image_shape(about) + ", never mirrored" * (not about["flips"])}
+            {"Shape": _image_shape(about) + (", mirrored in training" if about["flips"] else ", never mirrored")}
             if "images" in about
             else _of_clips(about)
         ),

@@ -31,6 +31,7 @@ def add(command: F) -> F:
     click.option("--align/--no-align", default=None, help="Turn NTU's clips upright and to the front.  [default: on]")(
         command
     )
+    click.option("--flips/--no-flips", default=None, help="Training may mirror these images.  [default: on]")(command)
     return _with(command, *reversed(_FLAGS))
 
 
@@ -54,4 +55,4 @@ def take(arguments: dict[str, Any]) -> Any:
     """Remove these flags from a command's arguments, and give them as `DataOptions`."""
     from skelbbc.datasets import DataOptions
 
-    return DataOptions(**{name: arguments.pop(name, None) for name in (*_FLAGS, "align")})
+    return DataOptions(**{name: arguments.pop(name, None) for name in (*_FLAGS, "align", "flips")})

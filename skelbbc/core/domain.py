@@ -17,6 +17,8 @@ from skelbbc.core.threats import L0, THREATS, Restriction, Threat
 Recipe = Literal["paper", "authors"]
 Fault = Callable[[Tensor, Streams], Tensor]  # spoils a batch, as the world might without an attacker
 
+PERCEPTIONS = "auto", "resnet18", "victim"  # see `perceiving`; any other is a weights file
+
 _BUDGETS = {"linf": 1, "l2": 20, "l1": 100}  # in multiples of the L∞ one
 _CHANGED_COORDINATES = 10
 

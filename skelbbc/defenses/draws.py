@@ -26,7 +26,7 @@ def deviation(domain: Domain, sigma: str | None, default: float) -> float:
     size = default if sigma is None else domain.parse_size(sigma)
     if not size > 0:
         raise UsageError(f"The setting sigma must be above 0, not {sigma}.")
-    return size
+    return domain.threat("linf", sigma).eps if sigma else size  # which refuses more than the data's range
 
 
 def noisy(domain: Domain, inputs: Tensor, sigma: float, streams: Streams) -> Tensor:

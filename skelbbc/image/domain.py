@@ -97,7 +97,7 @@ class ImageDomain(Domain):
         norm = norm.lower()
         threat = super().threat(norm, _BUDGETS.get(norm) if eps is None else eps, reach or {"l0": "1"}.get(norm))
         if isinstance(threat, Linf) and threat.eps > 1:
-            raise UsageError(f"Images lie in [0, 1], so an L∞ budget is at most 1. Did you mean {threat.eps:g}/255?")
+            raise UsageError(f"Images lie in [0, 1], so a value changes by at most 1. Did you mean {threat.eps:g}/255?")
         return threat
 
     def coarse(self, shape: torch.Size, factor: int) -> tuple[int, ...]:

@@ -126,6 +126,8 @@ def _job(seed: int, on: str) -> dict[str, Any]:
 
 def _extra(name: str, run: Run, store: Store) -> Extra:
     attack = choosing.with_discriminator(choosing.build_attack(name, store.domain, "default", {}), run, store)
+    with plugins.guarded(name):
+        attack.check(attack.goal, len(store.description.classes))  # before the suite spends its time
     return Extra(attack, code_key(name), partial(plugins.guarded, name))
 
 

@@ -91,6 +91,8 @@ def train(
         given = bool(files) or pretrained or is_black_box
         if not given and is_own and not any(weight.requires_grad for weight in built[1].parameters()):
             raise UsageError(f"{classifier}: has no weights to train. Give --pretrained to take it as it is.")
+        if plan and (network := plan["settings"]["perception"]) != "auto":
+            store.domain.perceiving(network, torch.nn.Identity())  # refuse it now, and not after the victim's training
         _check(data, store, victim, needs_training=not given or plan is not None)
         source = (
             {"files": [str(path.absolute()) for path in files], "fingerprint": fingerprint(built[1].state_dict())}

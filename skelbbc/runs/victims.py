@@ -66,7 +66,7 @@ def settle_image_network(
     model, found = images.load(weights[0], name, store.shape, classes, size=size, normalisation=settings["expects"])
     if not expects and not noted:
         log.info("Taking %s to expect ImageNet's normalisation; --expects changes that.", weights[0])
-    return settings | {"size": found}, (model, model)
+    return settings | {"size": found, "stem": images.stem_of(model.state_dict())}, (model, model)
 
 
 def settle_backbone(
@@ -133,9 +133,9 @@ def build(name: str, settings: Mapping[str, Any], problem: Problem, weights: Seq
         own = OwnModel(module, _short(name), problem, Interface(**settings["interface"]), settings["unsquash"])
         return own.eval(), module
     if name in images.CLASSIFIERS:
-        job = name, problem.shape, len(problem.classes)
+        job, stem = (name, problem.shape, len(problem.classes)), settings.get("stem")
         how = {"size": settings["size"], "normalisation": settings["expects"]}
-        network = images.load(weights[0], *job, **how)[0] if weights else images.create(*job, **how)
+        network = images.load(weights[0], *job, **how)[0] if weights else images.create(*job, **how, stem=stem)
         return network, network
     if weights:
         return _adapted(
@@ -171,6 +171,8 @@ def training(
     in_pass = changes.get("batch_size") or recipes.clips_in_a_pass(name, size, device.type == "cuda") or update
     passes = {"batch_size": in_pass, "accumulate": math.ceil(update / in_pass)}
     settings = TrainingSettings(**values | passes | changes)
+    if name in images.CLASSIFIERS and settings.batch_size < 2:
+        raise UsageError(f"Training {name} needs a --batch-size of 2 or more, for its BatchNorm.")
     with torch.random.fork_rng(devices=[]):
         store.domain.augment_batch(store.batch([0]), settings.augmentation)  # refuses a kind that it does not have
     if settings.class_weights not in ("none", "balanced") and settings.class_weights.count(",") + 1 != len(

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
-from skelbbc.core.domain import Recipe
+from skelbbc.core.domain import PERCEPTIONS, Recipe
 from skelbbc.core.errors import choose
 from skelbbc.core.settings import changed, validate
 
@@ -71,6 +72,11 @@ class BBCSettings(HeadSettings):
     # Guards against divergence. Terms 2 and 3 are unbounded as published.
     max_drift: float = 0.02  # the most that a chain's gradient moves it in a step, as a root mean square
     correction_penalty: float = 0.25  # on the squared length of what a head adds to the logits
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.perception not in PERCEPTIONS:  # a run may go on in another folder
+            object.__setattr__(self, "perception", str(Path(self.perception).expanduser().absolute()))
 
     @classmethod
     def recipe(cls, name: str, /, **changes: object) -> "BBCSettings":
