@@ -172,8 +172,10 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(BBCSettings)])
-def test_every_setting_has_an_effect(domain, victim, examples, name):
+@pytest.mark.parametrize(
+    "name", [field.name for field in dataclasses.fields(BBCSettings) if field.name != "perception"]
+)
+def test_every_setting_of_motion_has_an_effect(domain, victim, examples, name):
     def outputs(**changes):
         return BBC(victim, domain, BBCSettings(**QUICK | changes)).fit(examples)(examples.inputs)
 

@@ -14,10 +14,11 @@ from scipy import stats
 from toys import linear
 
 from skelbbc import runs
+from skelbbc.attacks import SMART
 from skelbbc.cli.defend import defend as defend_group
 from skelbbc.core.examples import TensorExamples
 from skelbbc.defenses import AAA, DEFENSES, InputNoise
-from skelbbc.evaluation import SUITES, Suite, stress
+from skelbbc.evaluation import SUITES, Suite
 from skelbbc.evaluation.comparison import paired, spread
 from skelbbc.evaluation.subject import Subject
 from skelbbc.runs import kinds, lineup
@@ -79,7 +80,7 @@ def run(trained, tmp_path, monkeypatch):
     """A copy of that run, and attacks of a few steps."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(SUITES, "quick", Suite("quick", steps=3, short=2, queries=3, eot=2))
-    monkeypatch.setitem(stress.SMART.recipes, "authors", stress.SMART.recipes["authors"] | {"steps": 3})
+    monkeypatch.setitem(SMART.recipes, "authors", SMART.recipes["authors"] | {"steps": 3})
     monkeypatch.setattr(stress, "natural_faults", lambda *_: [])
     write(tmp_path / "own.py", OWN)
     return shutil.copytree(trained / "run", Path("runs/first"))
