@@ -18,7 +18,7 @@ from skelbbc.attacks import SMART
 from skelbbc.cli.defend import defend as defend_group
 from skelbbc.core.examples import TensorExamples
 from skelbbc.defenses import AAA, DEFENSES, InputNoise
-from skelbbc.evaluation import SUITES, Suite
+from skelbbc.evaluation import SUITES, Suite, stress
 from skelbbc.evaluation.comparison import paired, spread
 from skelbbc.evaluation.subject import Subject
 from skelbbc.runs import kinds, lineup
