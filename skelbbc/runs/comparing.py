@@ -8,20 +8,19 @@ from typing import Any
 
 from skelbbc.attacks.engine import BATCH_SIZE
 from skelbbc.core import parallel
-from skelbbc.core.domain import Domain
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.examples import Examples
 from skelbbc.core.files import atomic
 from skelbbc.core.models import FastPath, fast_path_settings
 from skelbbc.core.progress import log
 from skelbbc.core.threats import Threat
-from skelbbc.datasets import Store, open_data
+from skelbbc.datasets import Store
 from skelbbc.evaluation import SUITES, Suite
 from skelbbc.evaluation.comparison import inference_cost
 from skelbbc.runs import choosing, lineup
 from skelbbc.runs.evaluating import evaluate_model
 from skelbbc.runs.fitting import Fitter, made, turn, unseeded
-from skelbbc.runs.folder import ROOT, VICTIM, Run
+from skelbbc.runs.folder import ROOT, VICTIM, Run, shared_store
 from skelbbc.runs.lineup import Entry, Site
 from skelbbc.runs.models import load_model, pick_device
 from skelbbc.runs.tabulating import Cell, tabulate
@@ -62,7 +61,7 @@ def compare(
     given = [Run.open(run) for run in _listed(runs) or [None] * (not data)]
     opened = {run.path: run if run in _listed(runs) else Run(run.path, allow_code=allow_code) for run in given}
     sites = lineup.stored_sites(list(opened.values()), chosen)
-    sites += lineup.new_sites(root, _listed(data), _listed(classifiers), size, chosen or [0], common)
+    lineup.check_victims(_listed(classifiers), size, common)
 
     entries = lineup.parse_entries(_listed(defenses) or ["bbc"]) if defenses or data else None
     names = {model.name for run in opened.values() for model in run.all_models() if model.finished}
@@ -83,7 +82,9 @@ def compare(
 
     with parallel.joined(pick_device("cpu" if dry_run else device)):
         domains = [run.problem.domain for run in opened.values()]
-        for domain in domains + [_domain(source) for source in _listed(data)]:
+        stores = {source: shared_store(source) for source in _listed(data)}
+        sites += lineup.new_sites(root, stores, _listed(classifiers), size, chosen or [0], common)
+        for domain in domains + [store.domain for store in stores.values()]:
             domain.threat(norm, eps)
             lineup.check_values(entries or [], budget | common, domain)
         work = [(site, entries or [] if site.job else rows_of(site, opened[site.path])[1]) for site in sites]
@@ -103,10 +104,6 @@ def compare(
         document = {"suite": suite, "split": on, "against": against} | tabulate(cells, against, norm, eps)
         target = sites[0].path if out is None and not data and len(opened) == 1 else root
         return parallel.lead(lambda: _write(target, document))
-
-
-def _domain(source: str | Path) -> Domain:
-    return Store(parallel.lead(lambda: open_data(source).path)).domain
 
 
 def _cell(fitter: Fitter, entry: Entry, job: tuple[Store, Examples, Threat, Suite], on: str, size: int) -> Cell:

@@ -217,6 +217,11 @@ class Run:
         return Store(parallel.lead(lambda: self.data(source).path))
 
 
+def shared_store(source: str | Path, options: DataOptions | None = None, strict: bool = False) -> Store:
+    """`open_data`, where only the first of several processes may prepare."""
+    return Store(parallel.lead(lambda: open_data(source, options, strict=strict).path))
+
+
 def list_runs(root: Path = ROOT) -> list[Run]:
     """The runs under `root`, the newest last. One that cannot be read is reported and left out."""
     runs = []

@@ -4,19 +4,18 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import product
+from itertools import filterfalse, product
 from pathlib import Path
 from typing import Any
 
 from skelbbc import classifiers
 from skelbbc.classifiers.own import factory
-from skelbbc.core import parallel, plugins
+from skelbbc.core import plugins
 from skelbbc.core.domain import Domain
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.files import digest
 from skelbbc.core.settings import changed, setting_types
-from skelbbc.datasets import Store, open_data
+from skelbbc.datasets import Store
 from skelbbc.defenses import DEFENSES, Retraining
 from skelbbc.runs import kinds, victims
 from skelbbc.runs.folder import VICTIM, Run, check_name
@@ -128,24 +127,31 @@ class Site:
         return ["--data", self.job["data"], "--classifier", self.job["classifier"], *size, *seeds]
 
 
+def _of_training(common: Mapping[str, Any]) -> dict[str, str]:
+    return {key: str(value) for key, value in common.items() if key in setting_types(TrainingSettings)}
+
+
+def check_victims(backbones: Sequence[str], size: str | None, common: Mapping[str, Any]) -> None:
+    """What can be refused before any data is prepared."""
+    changed(TrainingSettings(), _of_training(common))
+    if size is not None:
+        choose("size", size, dict.fromkeys(classifiers.SIZES))
+    for backbone in filterfalse(factory.is_own, backbones):
+        victims.check_name(backbone)
+
+
 def new_sites(
     root: Path,
-    datasets: Sequence[str | Path],
-    backbones: Sequence[str],
+    stores: Mapping[str | Path, Store],
+    backbones: Sequence[str | None],
     size: str | None,
     seeds: Sequence[int],
     common: Mapping[str, Any],
 ) -> list[Site]:
     """Their folders follow from their settings, so that every command with those settings finds them."""
-    settings = {key: str(value) for key, value in common.items() if key in setting_types(TrainingSettings)}
-    changed(TrainingSettings(), settings)
-    if size is not None:
-        choose("size", size, dict.fromkeys(classifiers.SIZES))
-    sites = []
-    for data, named, seed in product(datasets, backbones or [""], seeds):
-        if named and not factory.is_own(named):
-            victims.check_name(named)
-        backbone = victims.named(named or None, Store(parallel.lead(partial(_prepared, data))))
+    settings, sites = _of_training(common), []
+    for (data, store), named, seed in product(stores.items(), backbones or [None], seeds):
+        backbone = victims.named(named, store)
         is_own = factory.is_own(backbone)
         source = Path(data).expanduser()
         job = {
@@ -157,10 +163,6 @@ def new_sites(
         title = re.sub(r"[^\w-]+", "-", f"{Path(backbone).name}-{Path(str(job['data'])).name}")[:80]
         sites.append(Site(root / f"compare-{title}-{digest(job)[:6]}-seed{seed}", seed, job))
     return list({site.path: site for site in sites}.values())
-
-
-def _prepared(data: str | Path) -> Path:
-    return open_data(data).path
 
 
 def stored_sites(runs: Sequence[Run], seeds: Sequence[int] | None) -> list[Site]:

@@ -18,13 +18,13 @@ from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.progress import log
 from skelbbc.core.settings import changed, setting_types, values_of
 from skelbbc.core.weights import fingerprint
-from skelbbc.datasets import DataOptions, Store, data_home, open_data
+from skelbbc.datasets import DataOptions, Store, data_home
 from skelbbc.datasets.applying import preparation_of
 from skelbbc.datasets.sources import SYNTHETIC
 from skelbbc.defenses import BBCSettings
 from skelbbc.runs import victims
 from skelbbc.runs.defending import fit_defense, plan_defense
-from skelbbc.runs.folder import VICTIM, Run, list_runs
+from skelbbc.runs.folder import VICTIM, Run, list_runs, shared_store
 from skelbbc.runs.models import Fitted, add_model, clean_report, pick_device
 from skelbbc.training import TrainingSettings, train_classifier
 from skelbbc.training.divergence import Diverged
@@ -73,7 +73,7 @@ def train(
             raise UsageError("--layout, --coordinates and their like are for your own model, such as model.py:build.")
     changes, plan = _divide(settings or {}, defense or "bbc", recipe, seed)
     with parallel.joined(chosen):
-        store = _open(data, options, strict)
+        store = shared_store(data, options, strict)
         classifier = victims.named(classifier, store)
         with seeded(_CPU, seed, 0):
             if is_own:
@@ -123,10 +123,6 @@ def resume(
     run = Run.open(run)
     with parallel.joined(pick_device(device)):
         return _carry_out(run, run.shared_data(data), device)
-
-
-def _open(data: str | Path, options: DataOptions, strict: bool) -> Store:
-    return Store(parallel.lead(lambda: open_data(data, options, strict=strict).path))
 
 
 def _check(data: str | Path, store: Store, victim: Mapping[str, Any], needs_training: bool) -> None:
