@@ -39,7 +39,7 @@ def export(
     `on` takes one split, `limit` a class-balanced subset, and `clips` those with these ids.
     """
     is_images = isinstance(store.domain, ImageDomain)
-    format, noun = pick_format(format or ("npz" if is_images else None), out), "image" if is_images else "clip"
+    format, noun = pick_format(format or ("npz" if is_images else None), out), store.domain.noun
     check_format(store, format)
     out = new_path(out, format, store.description.name)
     if unknown := [clip for clip in clips if clip not in store.ids]:

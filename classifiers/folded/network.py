@@ -25,15 +25,12 @@ class Folded(Constants):
         self.to(head.weight.dtype)
         if fast_path_settings().bfloat16:
             self.body.bfloat16()
-        self.compiles = fast_path_settings().compile
-        self._compiled: dict[tuple[int, ...], Callable[[Tensor], Tensor]] = {}
+        self.compiler = Compiler()
 
     def run(self, sequences: Tensor) -> Tensor:
         inputs = sequences.to(next(self.body.buffers()).dtype)
         if inputs.is_cuda:
-            if self.compiles and (shape := tuple(inputs.shape[1:])) not in self._compiled:
-                self._compiled[shape] = compiled(self.body, inputs)
-            features = self._compiled.get(tuple(inputs.shape[1:]), self.body)(inputs)
+            features = self.compiler.run(self.body, inputs)
         else:
             parts = min(len(inputs), 1 + inputs.shape[:3].numel() // self.chunk)
             features = torch.cat([self.body(part) for part in inputs.tensor_split(parts)])
@@ -44,6 +41,21 @@ class Folded(Constants):
 
     def forward(self, clips: Tensor) -> Any:
         return self.head(self.forward_features(clips))
+
+
+class Compiler:
+    """Runs one body: on CUDA, and if `FastPath` asks for it, compiled for each shape. A copy compiles anew."""
+
+    def __init__(self) -> None:
+        self.enabled = fast_path_settings().compile
+        self._compiled: dict[torch.Size, Callable[[Tensor], Tensor]] = {}
+
+    def run(self, body: nn.Module, inputs: Tensor) -> Tensor:
+        if not (inputs.is_cuda and self.enabled):
+            return torch.as_tensor(body(inputs))
+        if (shape := inputs.shape[1:]) not in self._compiled:
+            self._compiled[shape] = compiled(body, inputs)
+        return self._compiled[shape](inputs)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_compiled": {}}

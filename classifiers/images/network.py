@@ -1,13 +1,12 @@
 """What the image classifiers share, and their form for a frozen victim."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from skelbbc.classifiers.folded.network import compiled
+from skelbbc.classifiers.folded.network import Compiler
 from skelbbc.core.models import fast_path_settings
 from skelbbc.image.layers import Normalise, fold
 
@@ -40,15 +39,8 @@ class _FoldedBody(nn.Module):
 
     def __init__(self, plain: nn.Module) -> None:
         super().__init__()
-        settings = fast_path_settings()
-        self.layers, self.compiles = fold(plain).bfloat16() if settings.bfloat16 else fold(plain), settings.compile
-        self._compiled: dict[torch.Size, Callable[[Tensor], Tensor]] = {}
+        self.layers = fold(plain).bfloat16() if fast_path_settings().bfloat16 else fold(plain)
+        self.compiler = Compiler()
 
     def forward(self, images: Tensor) -> Tensor:
-        inputs, shape = images.to(next(self.layers.parameters()).dtype), images.shape[1:]
-        if inputs.is_cuda and self.compiles and shape not in self._compiled:
-            self._compiled[shape] = compiled(self.layers, inputs)
-        return self._compiled.get(shape, self.layers)(inputs).to(images.dtype)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_compiled": {}}
+        return self.compiler.run(self.layers, images.to(next(self.layers.parameters()).dtype)).to(images.dtype)

@@ -10,11 +10,11 @@ from skelbbc.cli.output import Document, clips, percent, table
 _ENDLESS = 10**9  # steps
 
 
-_UNITS = {"m": (" mm", 1000), "px": (" px", 1), "intensity": ("/255", 255)}
-
-
 def attack_table(document: Document) -> None:
-    models, (unit, factor), noun = document["models"], _UNITS[document["units"]], document["noun"]
+    from skelbbc.viz.words import display_unit, unit_suffix
+
+    models, noun = document["models"], document["noun"]
+    unit, factor = unit_suffix(document), display_unit(document)[1]
 
     def number(value: float | None, form: str) -> str:
         return "-" if value is None else form.format(value)

@@ -44,7 +44,6 @@ class ImageDomain(Domain):
     noun: ClassVar[str] = "image"
     subject: ClassVar[str] = "images"
     units: ClassVar[str] = "intensity"
-    display_unit: ClassVar[tuple[str, float]] = "/255", 1 / 255
 
     flips: bool = True  # a mirrored image keeps its class, which digits do not
     perception: Perception | None = field(default=None, compare=False, repr=False)  # see `perceiving`

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,19 @@ from skelbbc.viz.pixels import MOST_MAGNIFIED
 from skelbbc.viz.words import image_change
 
 IN_GRID = 6
+
+
+class _Chosen(NamedTuple):
+    """What to draw of one attack on one model."""
+
+    model: str
+    folder: ResultFolder
+    result: AttackResult  # without the adversaries
+    rows: list[int]
+
+    @property
+    def stem(self) -> str:
+        return f"{self.model}-{self.folder.path.name}"
 
 
 def render(
@@ -68,54 +81,36 @@ def render(
     has_images = isinstance(run.problem.domain, ImageDomain)
     output = (Output.of_grid if has_images else Output.of)(out, format, frames, turn)
     newest, store = _newest(run, models, attack, "pgd" if has_images else "smart"), run.data(data)
+    limit = (IN_GRID if has_images else 1) if limit is None else limit
+    chosen = [_choose(model, folder, clips, limit, store.domain) for model, folder in newest.items()]
     if has_images:
-        pictures = _grids(run, store, newest, output, clips, IN_GRID if limit is None else limit, magnify)
+        pictures = _grids(run, store, chosen, output, clips, magnify)
     else:
-        pictures = _clips(run, store, newest, output, clips, 1 if limit is None else limit, magnify or 1.0)
+        pictures = _clips(run, store, chosen, output, magnify or 1.0)
     return {"run": str(run.path), "pictures": pictures}
 
 
-def _clips(
-    run: Run,
-    store: Store,
-    newest: dict[str, ResultFolder],
-    output: Output,
-    ids: tuple[str, ...],
-    limit: int,
-    magnify: float,
-) -> list[dict[str, Any]]:
-    results = {name: folder.read(adversarial=False) for name, folder in newest.items()}
-    chosen = [(name, row) for name in newest for row in _choose(newest[name], results[name], ids, limit, store.domain)]
-    suffix = f"-x{magnify:g}" if magnify != 1 else ""
-    names = [f"{name}-{newest[name].path.name}-{results[name].ids[row]}{suffix}" for name, row in chosen]
+def _clips(run: Run, store: Store, chosen: list[_Chosen], output: Output, magnify: float) -> list[dict[str, Any]]:
+    clips, suffix = [(each, row) for each in chosen for row in each.rows], f"-x{magnify:g}" if magnify != 1 else ""
+    names = [f"{each.stem}-{each.result.ids[row]}{suffix}" for each, row in clips]
     pictures = []
-    for (name, row), path in zip(chosen, output.paths(names, run.renders), strict=True):
-        _draw(output, path, store, name, newest[name], results[name], row, magnify)
-        clip = str(results[name].ids[row])
-        pictures.append({"file": str(path), "model": name, "clip": clip, "attack": _name(newest[name])})
+    for ((model, folder, result, _), row), path in zip(clips, output.paths(names, run.renders), strict=True):
+        _draw(output, path, store, model, folder, result, row, magnify)
+        pictures.append({"file": str(path), "model": model, "clip": str(result.ids[row]), "attack": _name(folder)})
     return pictures
 
 
 def _grids(
-    run: Run,
-    store: Store,
-    newest: dict[str, ResultFolder],
-    output: Output,
-    ids: tuple[str, ...],
-    limit: int,
-    magnify: float | None,
+    run: Run, store: Store, chosen: list[_Chosen], output: Output, ids: tuple[str, ...], magnify: float | None
 ) -> list[dict[str, Any]]:
-    results = {name: folder.read(adversarial=False) for name, folder in newest.items()}
-    chosen = {name: _choose(newest[name], results[name], ids, limit, store.domain) for name in newest}
     suffix = "".join(f"-{each}" for each in dict.fromkeys(ids)) + ("" if magnify is None else f"-x{magnify:g}")
-    paths = output.paths([f"{name}-{folder.path.name}{suffix}" for name, folder in newest.items()], run.renders)
+    paths = output.paths([each.stem + suffix for each in chosen], run.renders)
     source, pictures = "synthetic images" if store.description.synthetic else store.description.name, []
-    for (name, folder), path in zip(newest.items(), paths, strict=True):
-        pairs = [_pair(store, folder, results[name], row) for row in chosen[name]]
-        heading = f"{_name(folder).upper()} against {name} ({source})"
-        factor = write_grid(path, pairs, magnify=magnify, heading=heading)
-        drawn = {"images": results[name].ids[chosen[name]].tolist(), "magnify": factor}
-        pictures.append({"file": str(path), "model": name, "attack": _name(folder), **drawn})
+    for (model, folder, result, rows), path in zip(chosen, paths, strict=True):
+        pairs = [_pair(store, folder, result, row) for row in rows]
+        factor = write_grid(path, pairs, magnify=magnify, heading=f"{_name(folder).upper()} against {model} ({source})")
+        drawn = {"images": result.ids[rows].tolist(), "magnify": factor}
+        pictures.append({"file": str(path), "model": model, "attack": _name(folder), **drawn})
     return pictures
 
 
@@ -148,15 +143,15 @@ def _newest(run: Run, models: tuple[str, ...], attack: str | None, usual: str) -
     return newest if models else dict([max(newest.items(), key=lambda item: item[1].read_record()["finished"])])
 
 
-def _choose(
-    folder: ResultFolder, result: AttackResult, clips: tuple[str, ...], limit: int, domain: Domain
-) -> list[int]:
+def _choose(model: str, folder: ResultFolder, clips: tuple[str, ...], limit: int, domain: Domain) -> _Chosen:
+    result = folder.read(adversarial=False)
     if missing := [clip for clip in clips if clip not in result.ids]:
         raise DataError(
             f"{folder.path}: this attack did not take '{missing[0]}'. Its {domain.noun}s have ids like {result.ids[0]}."
         )
     if clips:
-        return [int(np.flatnonzero(result.ids == clip)[0]) for clip in dict.fromkeys(clips)]
+        named = [int(np.flatnonzero(result.ids == clip)[0]) for clip in dict.fromkeys(clips)]
+        return _Chosen(model, folder, result, named)
     rows = np.flatnonzero((result.success & result.correct).numpy())
     if not len(rows):
         log.warning(
@@ -164,7 +159,8 @@ def _choose(
         )
         rows = np.arange(len(result))
     sizes = result.sizes["mean"].numpy()[rows]
-    return list(rows[np.lexsort((result.ids[rows], np.abs(sizes - np.median(sizes))))][:limit])
+    typical = rows[np.lexsort((result.ids[rows], np.abs(sizes - np.median(sizes))))]
+    return _Chosen(model, folder, result, list(typical[:limit]))
 
 
 def _answers(store: Store, result: AttackResult, row: int) -> list[tuple[str, bool]]:
@@ -193,7 +189,7 @@ def _draw(
     magnify: float,
 ) -> None:
     about, clip, label = store.description, str(result.ids[row]), int(result.labels[row])
-    stored, (unit, length) = np.flatnonzero(store.ids == clip), store.domain.display_unit
+    stored, (unit, length) = np.flatnonzero(store.ids == clip), store.motion.display_unit
     clean, moved = store.read(stored)[0].double().numpy(), folder.adversary(clip).double().numpy()
     sides = (clean, "Clean"), (clean + magnify * (moved - clean), "Adversarial")
     before, after = (Panel(*side, *answer) for side, answer in zip(sides, _answers(store, result, row), strict=True))
