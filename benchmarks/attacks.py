@@ -1,23 +1,26 @@
-"""The attack engine's speed and memory, on a run's victim.
+"""The attack engine's speed and memory, on a run's victim, or on a tiny one that it trains on synthetic clips.
 
-python benchmarks/attacks.py RUN [smart basar memory] [--limit 96]
+python benchmarks/attacks.py RUN|synthetic [smart basar memory] [--limit 96] [--device cuda] [--no-compile]
 """
 
 import argparse
 import resource
-import time
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from timing import hardware
+import workloads
+from timing import clock, hardware
 from torch import Tensor, nn
 
 from skelbbc import runs
 from skelbbc.attacks import BASAR, FGSM, SMART, Oracle, Task
 from skelbbc.attacks.engine import BATCH_SIZE
-from skelbbc.core.examples import Batch
-from skelbbc.core.models import freeze
+from skelbbc.core.domain import Domain
+from skelbbc.core.examples import Batch, Examples
+from skelbbc.core.models import accuracy, device_of, fast_path, freeze, predict
 from skelbbc.core.streams import Streams
 
 
@@ -45,47 +48,68 @@ class Timed(nn.Module):
         return Timed(freeze(self.model), self.note)
 
     def forward(self, clips: Tensor) -> Any:
-        start, logits = time.perf_counter(), self.model(clips)
-        self.note(time.perf_counter() - start)
+        start, logits = clock(clips.device), self.model(clips)
+        self.note(clock(clips.device) - start)
         return logits
 
 
-def main() -> None:
+def memory(model: nn.Module, domain: Domain, test: Examples) -> None:
+    for count in (320, 6400):
+        FGSM(domain).stream(model, test.subset(np.arange(count) % len(test)), lambda _: None)
+        print(f"FGSM on {count} clips: peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")
+
+
+def smart(model: nn.Module, attack: SMART, test: Examples) -> None:
+    device, plain, seconds, standing = device_of(model), freeze(model, fold=False), np.zeros(2), np.zeros(2, int)
+    first, one_step = next(test.batches(BATCH_SIZE)).to(device), replace(attack, steps=1)
+    one_step(model, first.inputs, first.labels)  # so that neither pays for loading kernels
+    keeping_every_clip(one_step, plain, first)
+    for batch in test.batches(BATCH_SIZE):
+        start, ours = clock(device), int(attack(model, batch.inputs, batch.labels).robust.sum())
+        middle, theirs = clock(device), keeping_every_clip(attack, plain, batch.to(device))
+        seconds += np.diff([start, middle, clock(device)])
+        standing += ours, theirs
+    print(f"SMART: {seconds[0]:.1f} s with {standing[0]} standing; keeping every clip, ", end="")
+    print(f"{seconds[1]:.1f} s with {standing[1]}. Ratio {seconds[1] / seconds[0]:.2f}")
+
+
+def basar(model: nn.Module, attack: BASAR, train: Examples, test: Examples) -> None:
+    inside: list[float] = []
+    device, batch = device_of(model), next(test.batches(len(test)))
+    batch = batch[predict(model, test).argmax(1) == batch.labels][:BATCH_SIZE]
+    start, timed = clock(device), Timed(model, lambda seconds: inside.append(seconds))
+    attack(timed, batch.inputs, batch.labels, references=train)
+    whole, work = clock(device) - start, f"{attack.queries} queries of {len(batch.labels)} clips"
+    print(f"BASAR, {work}: {whole:.1f} s, {sum(inside) / whole:.1%} in the model")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("run")
+    parser.add_argument("run", help="a run's folder, or the word synthetic")
     parser.add_argument("names", nargs="*", default=["smart", "basar", "memory"])
     parser.add_argument("--limit", type=int, default=96)
-    options = parser.parse_args()
-    run = runs.Run(options.run)
-    store, model = run.data(), runs.load_model(run)
-    test, domain = store.split("test").limit(options.limit), store.domain
-    print(f"{hardware()}; {len(test)} test clips in batches of {BATCH_SIZE}")
+    parser.add_argument("--steps", type=int, default=1000, help="the most steps of SMART, and queries of BASAR")
+    parser.add_argument("--epochs", type=int, default=12, help="of the victim for synthetic clips")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--no-compile", action="store_true")
+    options = parser.parse_args(arguments)
+    if options.run == "synthetic":
+        domain, train, test = workloads.DOMAIN, workloads.clips(128), workloads.clips(options.limit, seed=1)
+        model, about = workloads.trained(train, options.epochs, options.device), "tiny stgcn, synthetic clips"
+    else:
+        store, about = runs.Run(options.run).data(), options.run
+        domain, train, test = store.domain, store.split("train"), store.split("test").limit(options.limit)
+        model = runs.load_model(options.run, device=str(options.device))
+    print(f"{hardware(options.device)}; {about}")
+    print(f"{len(test)} test clips in batches of {BATCH_SIZE}, {accuracy(model, test):.0%} correct\n")
 
-    if "memory" in options.names:
-        for count in (320, 6400):
-            FGSM(domain).stream(model, test.subset(np.arange(count) % len(test)), lambda _: None)
-            print(f"FGSM on {count} clips: peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")
-    if "smart" in options.names:
-        attack, plain, seconds, standing = SMART(domain), freeze(model, fold=False), np.zeros(2), np.zeros(2, int)
-        for batch in test.batches(BATCH_SIZE):
-            start, ours = time.perf_counter(), int(attack(model, batch.inputs, batch.labels).robust.sum())
-            middle, theirs = time.perf_counter(), keeping_every_clip(attack, plain, batch)
-            seconds, standing = (
-                seconds + np.diff([start, middle, time.perf_counter()]),
-                standing + np.array([ours, theirs]),
-            )
-        print(f"SMART: {seconds[0]:.1f} s with {standing[0]} standing; keeping every clip, ", end="")
-        print(f"{seconds[1]:.1f} s with {standing[1]}. Ratio {seconds[1] / seconds[0]:.2f}")
-    if "basar" in options.names:
-        inside: list[float] = []
-        batch = next(test.batches(len(test)))
-        batch = batch[model(batch.inputs).argmax(1) == batch.labels][:BATCH_SIZE]
-        start, timed = time.perf_counter(), Timed(model, lambda seconds: inside.append(seconds))
-        BASAR(domain, queries=1000)(timed, batch.inputs, batch.labels, references=store.split("train"))
-        whole = time.perf_counter() - start
-        print(
-            f"BASAR, 1000 queries of {len(batch.labels)} clips: {whole:.1f} s, {sum(inside) / whole:.1%} in the model"
-        )
+    with fast_path(compile=not options.no_compile):
+        if "memory" in options.names:
+            memory(model, domain, test)
+        if "smart" in options.names:
+            smart(model, SMART(domain, steps=options.steps), test)
+        if "basar" in options.names:
+            basar(model, BASAR(domain, queries=options.steps), train, test)
 
 
 if __name__ == "__main__":

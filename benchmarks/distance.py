@@ -1,10 +1,10 @@
 """Time the fused motion distance and its gradient against the same formula under autograd.
 
-python benchmarks/distance.py [--device cuda] [--repeats 100] [--threads 1]
+python benchmarks/distance.py [--device cuda] [--batch-size 32 256] [--repeats 100] [--threads 1]
 """
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -70,24 +70,47 @@ def contests(clean: Tensor, moved: Tensor, gaps: bool) -> dict[str, tuple[Step, 
     }
 
 
-def main() -> None:
+def bandwidth(batch: int, repeats: int, device: torch.device, copied: int = 2**30) -> str:
+    """The least traffic is to read the clean and the moved clips, and to write the gradient.
+
+    Calls are timed ten in a row, as a chain makes them, so that a launch overlaps the kernel before it.
+    """
+    clean, moved = make_clips(batch, False, device)
+    fused, (source, target) = MotionDistance(clean, NTU), torch.zeros(2, copied // 4, device=device)
+
+    def ten(call: Callable[[], object]) -> None:
+        for _ in range(10):
+            call()
+
+    calls = partial(target.copy_, source), partial(fused.value_and_gradient, moved)
+    copying, taken = race([partial(ten, call) for call in calls], repeats, device)
+    peak, reached = 10 * 2 * copied / copying / 1e6, 10 * 3 * clean.nbytes / taken / 1e6
+    return f"Batch {batch}, 1 person: {reached:.0f} GB/s, {reached / peak:.0%} of a large copy's {peak:.0f} GB/s"
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--batch-size", nargs="+", type=int, default=[32, 256])
     parser.add_argument("--repeats", type=int, default=100)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     torch.set_num_threads(options.threads)
 
     print(f"{hardware(options.device)}, torch {torch.__version__}")
-    print(f"Value and gradient, {FRAMES} frames, {JOINTS} joints, float32, median of {options.repeats}\n")
+    print(
+        f"Value and gradient, synthetic clips, {FRAMES} frames, {JOINTS} joints, float32, median of {options.repeats}\n"
+    )
     print("| Clips | Batch | Use | Autograd (ms) | Fused (ms) | Ratio |\n|---|---|---|---|---|---|")
     for gaps, name in ((False, "1 person"), (True, "2 persons, gaps")):
-        for batch in (32, 256):
+        for batch in options.batch_size:
             for use, steps in contests(*make_clips(batch, gaps, options.device), gaps).items():
                 for expected, found in zip(steps[0](), steps[1](), strict=True):
                     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
                 plain, fused = race(steps, options.repeats, options.device)
                 print(f"| {name} | {batch} | {use} | {plain:.3f} | {fused:.3f} | {plain / fused:.1f} |", flush=True)
+    if options.device.type == "cuda":
+        print(f"\n{bandwidth(max(options.batch_size), options.repeats, options.device)}")
 
 
 if __name__ == "__main__":

@@ -4,10 +4,10 @@ python benchmarks/fast_path.py [stgcn ...] [--device cuda] [--bfloat16] [--size 
 """
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
-from timing import hardware, race
+from timing import costliest, hardware, race
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -36,7 +36,7 @@ def operations(run: Callable[[], object]) -> int:
     return counter.get_total_flops()
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=list(classifiers.CLASSIFIERS))
     parser.add_argument("--device", type=torch.device, default="cpu")
@@ -44,18 +44,20 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=30)
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--bfloat16", action="store_true")
+    parser.add_argument("--no-compile", action="store_true")
     parser.add_argument("--profile", action="store_true", help="also list the fast path's costliest operations")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     square = torch.randn(2048, 2048, device=options.device)
     peak = 2 * len(square) ** 3 / race([lambda: square @ square], 9, options.device)[0]
 
     print(f"{hardware(options.device)}, torch {torch.__version__}; a large product runs at {peak / 1e6:.0f} GFLOP/s")
-    print(f"Size {options.size}, {options.batch_size} clips of 60 frames and 2 slots, median of {options.repeats}\n")
+    print(f"Size {options.size}, {options.batch_size} synthetic clips of 60 frames and 2 slots, ", end="")
+    print(f"median of {options.repeats}\n")
     print("| Backbone | Clips | Plain (ms) | Fast (ms) | Ratio | Share of that rate |\n|---|---|---|---|---|---|")
     for name in options.names:
         torch.manual_seed(0)
         model = classifiers.create(name, NTU, 60, size=options.size).to(options.device)
-        with fast_path(bfloat16=options.bfloat16):
+        with fast_path(bfloat16=options.bfloat16, compile=not options.no_compile):
             plain, fast = freeze(model, fold=False), freeze(model)
         for mix in ("two persons", "80% one person"):
             clips = 0.3 * torch.randn(options.batch_size, 2, 60, 25, 3, device=options.device)
@@ -67,13 +69,9 @@ def main() -> None:
             slow, quick = race(steps, options.repeats, options.device)
             with fast_path(compile=False):
                 share = operations(step(freeze(model), clips)) / quick / peak
-            print(f"| {name} | {mix} | {slow:.0f} | {quick:.0f} | {slow / quick:.2f} | {share:.0%} |", flush=True)
+            print(f"| {name} | {mix} | {slow:.1f} | {quick:.1f} | {slow / quick:.2f} | {share:.0%} |", flush=True)
         if options.profile:
-            with torch.profiler.profile() as profile:
-                steps[1]()
-            spent = {e.key: e.self_device_time_total or e.self_cpu_time_total for e in profile.key_averages()}
-            top = sorted(spent, key=spent.__getitem__, reverse=True)[:12]
-            print(", ".join(f"{key.removeprefix('aten::')} {spent[key] / sum(spent.values()):.0%}" for key in top))
+            print(costliest(steps[1]))
 
 
 if __name__ == "__main__":

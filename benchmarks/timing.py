@@ -4,7 +4,6 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +12,36 @@ import torch
 CPU = torch.device("cpu")
 
 
+def clock(device: torch.device = CPU) -> float:
+    """Seconds, once the device has done all that it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
 def race(steps: Sequence[Callable[[], object]], repeats: int, device: torch.device = CPU) -> list[float]:
     """Median milliseconds of each step. They take turns, so that both meet the same load on the machine."""
-    wait = partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
     times: list[list[float]] = [[] for _ in steps]
     for _ in range(repeats):
         for step, record in zip(steps, times, strict=True):
-            wait()
-            start = time.perf_counter()
+            start = clock(device)
             step()
-            wait()
-            record.append(1000 * (time.perf_counter() - start))
+            record.append(1000 * (clock(device) - start))
     return [statistics.median(record) for record in times]
 
 
 def timed(job: Callable[[], Any]) -> tuple[Any, float]:
     start = time.perf_counter()
     return job(), time.perf_counter() - start
+
+
+def costliest(step: Callable[[], object]) -> str:
+    """The operations in which `step` spends most of its time."""
+    with torch.profiler.profile() as profile:
+        step()
+    spent = {e.key: e.self_device_time_total or e.self_cpu_time_total for e in profile.key_averages()}
+    top = sorted(spent, key=spent.__getitem__, reverse=True)[:12]
+    return ", ".join(f"{key.removeprefix('aten::')} {spent[key] / sum(spent.values()):.0%}" for key in top)
 
 
 def hardware(device: torch.device = CPU) -> str:
