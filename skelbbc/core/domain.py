@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.examples import Batch
+from skelbbc.core.small import SmallNetwork
 from skelbbc.core.streams import Streams
 from skelbbc.core.threats import L0, THREATS, Restriction, Threat
 
@@ -135,6 +136,10 @@ class Domain(ABC):
         width = max(1, round(share * count))
         place = torch.arange(count, device=clean.device) - streams.below(count - width + 1)[:, None]
         return (((place >= 0) & (place < width)) * streams.branch("sign").rough((1,)).sign()).view_as(clean).to(clean)
+
+    def small_network(self, shape: torch.Size, classes: int, width: int, passing: float | None) -> SmallNetwork:
+        """For examples of this shape. With `passing`, the share of the input that it first lets through, it decodes."""
+        raise UsageError(f"There is no small network for {self.subject}, and this defence needs one.")
 
     def faults(self) -> dict[str, tuple[str, Fault]]:
         """Natural faults by name, with their titles. `noise` is what a sensor adds."""

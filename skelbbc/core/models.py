@@ -69,6 +69,10 @@ class Defense(nn.Module):
         """Higher for inputs that should be rejected."""
         return None
 
+    def parts(self) -> dict[str, nn.Module]:
+        """Classifiers within it, other than its victim, by their titles. An evaluation attacks it through each."""
+        return {}
+
 
 @dataclass(frozen=True, kw_only=True)
 class FastPath:
@@ -181,9 +185,12 @@ def check_logits(logits: Tensor, labels: Tensor) -> None:
 def logits_and_features(model: nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor]:
     """The logits and the last latent features.
 
-    Those come from `forward_features` and `forward_head` if the model has both, else they are the input of the last
-    `nn.Linear` that runs.
+    Those come from the model's own method of this name, or from `forward_features` and `forward_head` if it has both,
+    else they are the input of the last `nn.Linear` that runs.
     """
+    if callable(own := getattr(model, "logits_and_features", None)):
+        both: tuple[Tensor, Tensor] = own(inputs)
+        return both
     body, head = getattr(model, "forward_features", None), getattr(model, "forward_head", None)
     if callable(body) and callable(head):
         features = body(inputs)

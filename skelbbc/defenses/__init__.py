@@ -6,6 +6,9 @@ from skelbbc.defenses.bbc import BBC, BBCSettings
 from skelbbc.defenses.bbc.variants import CCATHeads, CCATHeadSettings, TRADESHeads, TRADESHeadSettings
 from skelbbc.defenses.flip import FlipDetection, FlipSettings
 from skelbbc.defenses.noise import InputNoise, NoiseSettings
+from skelbbc.defenses.post_train.guard import Control, Guard, GuardSettings
+from skelbbc.defenses.post_train.purifier import Purifier, PurifierSettings
+from skelbbc.defenses.post_train.robust import RobustSettings
 from skelbbc.defenses.retraining.adv_bnn import AdvBNN
 from skelbbc.defenses.retraining.adversarial import Adversarial
 from skelbbc.defenses.retraining.awp import AWP
@@ -23,7 +26,7 @@ from skelbbc.defenses.retraining.trades import TRADES
 from skelbbc.defenses.smoothing import Smoothing, SmoothingSettings, TrainedSmoothing
 
 _KINDS: tuple[type[Defense | Retraining], ...] = (
-    *(BBC, TRADESHeads, CCATHeads, InputNoise, FlipDetection, Smoothing, AAA),
+    *(BBC, TRADESHeads, CCATHeads, InputNoise, FlipDetection, Smoothing, AAA, Purifier, Guard, Control),
     *(PGDAT, SMARTAT, TRADES, MART, FAT, AWP, RAT, LBGAT, LASAT, CCAT, AdvBNN, IGBNN, JEM, TrainedSmoothing),
 )
 DEFENSES = {each.kind: each for each in _KINDS}
@@ -50,13 +53,19 @@ __all__ = [
     "BBCSettings",
     "CCATHeadSettings",
     "CCATHeads",
+    "Control",
     "Defense",
     "FlipDetection",
     "FlipSettings",
+    "Guard",
+    "GuardSettings",
     "InputNoise",
     "Lesson",
     "NoiseSettings",
+    "Purifier",
+    "PurifierSettings",
     "Retraining",
+    "RobustSettings",
     "Smoothing",
     "SmoothingSettings",
     "TRADESHeadSettings",

@@ -15,6 +15,7 @@ from skelbbc.image import corruptions
 from skelbbc.image.augment import crop, flip
 from skelbbc.image.distance import ImageDistance
 from skelbbc.image.perception import Perception, find_perception
+from skelbbc.image.small import SmallImageNetwork
 
 _BUDGETS = {"linf": "8/255", "l2": "128/255", "l1": "12"}
 # BBC's λ is set for motion. With this factor it gives chains on images about the same pull towards the clean example.
@@ -116,6 +117,9 @@ class ImageDomain(Domain):
 
         square = span(height, 0)[:, None, :, None] & span(width, 1)[:, None, None]
         return square * (draws[:, 2:, None, None] - 0.5).sign().to(clean)
+
+    def small_network(self, shape: torch.Size, classes: int, width: int, passing: float | None) -> SmallImageNetwork:
+        return SmallImageNetwork(shape, classes, width, passing, self.unit)
 
     def faults(self) -> dict[str, tuple[str, Fault]]:
         return corruptions.catalogue()

@@ -18,6 +18,7 @@ from skelbbc.motion.distance import MotionDistance
 from skelbbc.motion.kinematics import presence
 from skelbbc.motion.restriction import MotionRestriction
 from skelbbc.motion.skeleton import Skeleton
+from skelbbc.motion.small import SmallMotionNetwork
 
 _SIZE_UNITS = {"m": {"mm": 1e-3, "cm": 1e-2, "m": 1.0}, "px": {"px": 1.0}}
 
@@ -140,6 +141,9 @@ class MotionDomain(Domain):
         when = person[..., None] & span(torch.arange(frames), duration, 0)[:, None]
         where = span(self.skeleton.walk.argsort(), width, 1)[..., None] * (draws[:, None, 3:] - 0.5).sign()
         return (when.to(clean)[..., None] * where.to(clean).flatten(1)[:, None, None]).view_as(clean)
+
+    def small_network(self, shape: torch.Size, classes: int, width: int, passing: float | None) -> SmallMotionNetwork:
+        return SmallMotionNetwork(shape, classes, width, passing, self.unit)
 
     def faults(self) -> dict[str, tuple[str, Fault]]:
         return faults.catalogue(self.budget / 2, self.format_size(self.budget / 2))

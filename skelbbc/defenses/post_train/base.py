@@ -1,0 +1,131 @@
+"""What the defences share that train a small network: its settings, its fitting and its weights."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from skelbbc.core.domain import Domain
+from skelbbc.core.errors import DataError, UsageError
+from skelbbc.core.examples import Batch, TensorExamples, as_examples
+from skelbbc.core.extras import beside
+from skelbbc.core.models import Defense, check_logits, device_of, freeze
+from skelbbc.core.settings import validate
+from skelbbc.core.small import SmallNetwork
+from skelbbc.training import TrainingSettings, train_classifier
+from skelbbc.training.loop import seeded
+from skelbbc.training.supervised import CrossEntropy
+
+_SAMPLE = 128  # examples, for a network's statistics
+_FEWEST_EPOCHS, _MOST_EPOCHS = 10, 600
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmallSettings:
+    width: int = 96
+    epochs: int | None = None  # None: as many as make `updates`, from 10 to 600
+    updates: int = 2400
+    batch_size: int = 32
+    lr: float = 0.005
+    weight_decay: float = 0.05
+    label_smoothing: float = 0.1
+    labels: bool = True  # without them, the victim's probabilities on the clean input are the target
+
+    def __post_init__(self) -> None:
+        positive = "width", "epochs", "updates", "batch_size", "lr", "attack_steps", "overshoot", "draws", "sharpness"
+        validate(self, positive=positive, shares=("label_smoothing", "alone", "passing", "weight"))
+
+    def training(self, examples: int) -> TrainingSettings:
+        enough = math.ceil(self.updates / math.ceil(examples / self.batch_size))
+        shared: Any = {name: getattr(self, name) for name in ("batch_size", "lr", "weight_decay", "label_smoothing")}
+        epochs = self.epochs or min(max(enough, _FEWEST_EPOCHS), _MOST_EPOCHS)
+        return TrainingSettings(epochs=epochs, precision="float32", **shared)
+
+
+class WithSmallNetwork(Defense):
+    """Subclasses give their objective, and say in `forward` how the network and the victim make one answer."""
+
+    Settings: ClassVar[type[SmallSettings]]
+    Objective: ClassVar[type["SmallObjective"]]
+
+    def __init__(self, victim: nn.Module, domain: Domain, settings: SmallSettings | None = None) -> None:
+        super().__init__(victim)
+        self.domain = domain
+        self.settings: Any = settings or self.Settings()
+        self.small: SmallNetwork | None = None  # its shape is known once there is data
+        self.summary: dict[str, Any] = {}  # of the last `fit`
+
+    @property
+    def network(self) -> SmallNetwork:
+        if self.small is None:
+            raise UsageError(f"This {self.kind} has no network yet. Call fit() or load_weights() first.")
+        return self.small
+
+    def fit(
+        self,
+        train: Dataset[Any] | Tensor,
+        val: Dataset[Any] | None = None,
+        *,
+        seed: int = 0,
+        checkpoint: Path | None = None,
+    ) -> Self:
+        """It keeps the last epoch, so `val` goes unused. With `labels` off, `train` may be a tensor of inputs."""
+        if isinstance(train, Tensor) and self.settings.labels:
+            raise UsageError("A tensor of inputs has no labels. Give (input, label) pairs, or set labels to false.")
+        examples = TensorExamples(train, torch.zeros(len(train))) if isinstance(train, Tensor) else as_examples(train)
+        if not len(examples):
+            raise DataError("There are no training examples.")
+        sample = next(examples.limit(_SAMPLE).batches(_SAMPLE)).to(device_of(self.victim))
+        self.domain.check(sample.inputs)
+        with torch.no_grad(), beside(sample[:2].extras):
+            logits = self.victim(sample[:2].inputs)
+        check_logits(logits, examples.labels * self.settings.labels)
+        self._build(sample.inputs.shape[1:], logits.shape[1], seed).start(sample.inputs)
+        training = self.settings.training(len(examples))
+        objective = partial(self.Objective, defense=self)
+        how: Any = {
+            "seed": seed,
+            "checkpoint": checkpoint,
+            "objective": objective,
+            "title": f"Training the {self.kind}",
+        }
+        outcome = train_classifier(self.network, self.domain, examples, None, training, **how)
+        self.summary = {"steps": outcome.steps, "epochs": training.epochs}
+        self.eval()
+        return self
+
+    def _build(self, shape: torch.Size, classes: int, seed: int) -> SmallNetwork:
+        with seeded(torch.device("cpu"), seed, 0):
+            passing = getattr(self.settings, "passing", None)
+            self.small = self.domain.small_network(shape, classes, self.settings.width, passing)
+        self.shape = shape
+        return self.small.to(device_of(self.victim))
+
+    def weights(self) -> dict[str, Tensor]:
+        """The small network's, and the shape of an input."""
+        return {**self.network.state_dict(), "shape": torch.tensor(self.shape)}
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> Self:
+        state = dict(weights)
+        self._build(torch.Size(state.pop("shape").tolist()), len(state["head.bias"]), 0).load_state_dict(state)
+        self.eval()
+        return self
+
+
+class SmallObjective(CrossEntropy):
+    """The loss of a small network, with its defence's frozen victim at hand."""
+
+    def __init__(self, *usual: Any, defense: WithSmallNetwork) -> None:
+        super().__init__(*usual)
+        self.defense, self.own, self.victim = defense, defense.settings, freeze(defense.victim)
+
+    @torch.no_grad()
+    def targets(self, batch: Batch) -> Tensor:
+        """The labels, or probabilities in their place."""
+        return batch.labels if self.own.labels else torch.softmax(self.victim(batch.inputs), 1)

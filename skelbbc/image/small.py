@@ -1,0 +1,37 @@
+"""A small convolutional network, for images of any size."""
+
+import torch
+from torch import Tensor, nn
+
+from skelbbc.core.small import Code, SmallNetwork
+
+
+def _layer(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.GELU())
+
+
+class SmallImageNetwork(SmallNetwork):
+    """Its code has a quarter of the image's height and width."""
+
+    def __init__(self, shape: torch.Size, classes: int, width: int, passing: float | None, unit: float) -> None:
+        super().__init__()
+        self.unit, channels, narrow, middle = unit, shape[0], max(1, width // 3), max(1, 2 * width // 3)
+        self.encoder = nn.Sequential(_layer(channels, narrow, 2), _layer(narrow, middle, 2))
+        self.summary = nn.Sequential(_layer(middle, width, 2), _layer(width, width))
+        self.head = nn.Linear(width, classes)
+        if passing is not None:
+            self.passing = nn.Parameter(torch.full((channels, 1, 1), passing))
+            self.context = nn.Linear(width, middle)
+            last = nn.Conv2d(middle, 16 * channels, 3, 1, 1)
+            self.decoder = nn.Sequential(_layer(middle, middle), last, nn.PixelShuffle(4))
+            for weight in last.parameters():
+                nn.init.zeros_(weight)
+
+    def encode(self, inputs: Tensor) -> Code:
+        local = self.encoder((inputs - 0.5) / self.unit)
+        return Code(local, self.summary(local).mean((2, 3)))
+
+    def rewrite(self, inputs: Tensor, code: Code) -> Tensor:
+        change = self.decoder(code.local + self.context(code.pooled)[..., None, None])
+        change = self.unit * change[..., : inputs.shape[2], : inputs.shape[3]]
+        return (inputs + (self.passing - 1) * (inputs - 0.5) + change).clamp(0, 1)
