@@ -14,7 +14,7 @@ from torch import Tensor
 from skelbbc.attacks.result import AttackResult
 from skelbbc.core.errors import DataError
 from skelbbc.core.files import Format, digest
-from skelbbc.core.hdf5 import reading, writing
+from skelbbc.core.hdf5 import put, reading, writing
 
 FORMAT = Format("attack result", 1)
 _ADVICE = "Delete it, and run the attack again to replace it."
@@ -35,7 +35,7 @@ class ResultFolder:
         FORMAT.write_json(self.record, {**record, "finished": time.time()})
 
     def read_record(self) -> dict[str, Any]:
-        return FORMAT.read_json(self.record, required=("attack", "finished"))
+        return FORMAT.read_json(self.record, required=("attack", "finished"), advice=_ADVICE)
 
     @property
     def shards(self) -> list[Path]:
@@ -45,12 +45,15 @@ class ResultFolder:
         with writing(self.path / f"shard-{digest(result.ids.tolist())}.h5", FORMAT) as file:
             columns = {name: getattr(result, name).numpy() for name in result.tensor_fields()}
             columns |= {f"sizes/{name}": size.numpy() for name, size in result.sizes.items()}
-            for name, values in (columns | {"ids": np.char.encode(result.ids, "utf-8")}).items():
-                file.create_dataset(name, data=values, fletcher32=True)
+            put(file, columns | {"ids": np.char.encode(result.ids, "utf-8")})
 
     def ids(self) -> NDArray[np.str_]:
         """The examples that are done."""
-        return self.read(adversarial=False).ids if self.shards else np.array([], dtype=np.str_)
+        found = [np.array([], dtype=np.str_)]
+        for shard in self.shards:
+            with reading(shard, FORMAT, _ADVICE) as file:
+                found.append(_ids(file))
+        return np.concatenate(found)
 
     def read(self, *, adversarial: bool = True) -> AttackResult:
         """All results, in no particular order. Without `adversarial`, that column is left empty."""
@@ -60,7 +63,16 @@ class ResultFolder:
         """The rows of `read` in the same order, one shard at a time."""
         if not (shards := self.shards):
             raise DataError(f"{self.path}: holds no results. Run the attack again.")
-        return (_read_shard(shard, adversarial) for shard in shards)
+        return self._counted(_read_shard(shard, adversarial) for shard in shards)
+
+    def _counted(self, parts: Iterator[AttackResult]) -> Iterator[AttackResult]:
+        """A finished attack that has lost a shard must not pass for a smaller one."""
+        count, expected = 0, self.record.exists() and self.read_record().get("summary", {}).get("count")
+        for part in parts:
+            count += len(part)
+            yield part
+        if count < (expected or 0):
+            raise DataError(f"{self.path}: holds only {count} of its {expected} results. Run the attack again.")
 
     def adversary(self, example: str) -> Tensor:
         """One example's adversarial input, without loading the others."""

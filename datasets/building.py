@@ -2,9 +2,9 @@
 
 import json
 import os
-import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -15,7 +15,7 @@ from safetensors.numpy import save
 from torch.utils.data import DataLoader
 
 from skelbbc.core.errors import DataError, SkelbbcError, reason
-from skelbbc.core.files import atomic, locked
+from skelbbc.core.files import atomic, is_locked, locked
 from skelbbc.core.progress import log, track
 from skelbbc.datasets.formats.text import plain_name
 from skelbbc.datasets.splits import Index, Texts, with_validation
@@ -91,18 +91,38 @@ def build(
 
 def staged(path: Path, make: Callable[[Path], Store], keep: Path | None) -> Store:
     """Make a store in a locked folder of its own, then move it to `path`."""
-    work = path.with_name(f".{path.stem}.work")
-    with locked(work):
+    with locked(work := _work_folder(path)):
         try:
             made = make(work)
         except DataError:
-            shutil.rmtree(work)
+            _clear(work)
             raise
         if keep is not None and path.exists():
             _set_aside(path, made, keep)
         made.path.replace(path)
-        shutil.rmtree(work)
+        _clear(work)
     return Store(path)
+
+
+def tidy(store: Store) -> None:
+    """Delete the shards that a job left when it was killed just after it had put this store in place."""
+    if (work := _work_folder(store.path)).exists() and not is_locked(work):
+        with suppress(SkelbbcError, OSError), locked(work):
+            if all(shard.name.startswith(store.description.key) for shard in work.glob("[!.]*")):
+                _clear(work)
+
+
+def _work_folder(path: Path) -> Path:
+    return path.with_name(f".{path.stem}.work")
+
+
+def _clear(work: Path) -> None:
+    """The lock goes last, as the next job may move in as soon as it is gone."""
+    for file in sorted(work.iterdir(), key=lambda file: file.name == ".lock"):
+        with suppress(OSError):
+            file.unlink()
+    with suppress(OSError):
+        work.rmdir()
 
 
 def _set_aside(path: Path, made: Store, keep: Path) -> None:
@@ -121,7 +141,7 @@ class _Work:
 
     def __init__(self, plan: Plan[Any], shards: list[Path], strict: bool) -> None:
         self.plan, self.strict = plan, strict
-        self.missing = [(number, shard) for number, shard in enumerate(shards) if not shard.exists()]
+        self.missing = [(number, shard) for number, shard in enumerate(shards) if not _is_whole(shard)]
 
     def __len__(self) -> int:
         return len(self.missing)
@@ -181,6 +201,13 @@ def _open(shard: Path) -> tuple[Any, dict[str, Any]]:
         return file, json.loads(file.metadata()["index"])
     except (SafetensorError, ValueError) as error:
         raise DataError(f"{shard}: this part of a stopped job is damaged ({reason(error)}). Try again.") from None
+
+
+def _is_whole(shard: Path) -> bool:
+    try:
+        return shard.exists() and bool(_open(shard))
+    except DataError:
+        return False
 
 
 def _gather(plan: Plan[Any], shards: list[Path], path: Path, strict: bool) -> Store:

@@ -15,7 +15,7 @@ from skelbbc.core.errors import DataError, UsageError, suggestion
 from skelbbc.core.files import digest
 from skelbbc.core.progress import log
 from skelbbc.datasets import own, preprocessed, synthetic
-from skelbbc.datasets.building import Plan, build, refuse_damage
+from skelbbc.datasets.building import Plan, build, refuse_damage, tidy
 from skelbbc.datasets.entries import CLIPS, Entry, scan
 from skelbbc.datasets.images import published, recognising
 from skelbbc.datasets.images import synthetic as synthetic_images
@@ -231,6 +231,8 @@ def _current(
             store = build(made, path, key, strict=strict, workers=workers, keep=keep)
         for note in store.description.notes:
             log.info("%s", note)
+    else:
+        tidy(store)
     refuse_damage(store.description.skipped if strict else ())
     if damaged := sum(entry["damaged"] for entry in store.description.skipped):
         log.warning("Skipped as damaged: %d. `skelbbc data info` lists them; --strict stops at the first.", damaged)

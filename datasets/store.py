@@ -20,7 +20,7 @@ from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.examples import Examples
 from skelbbc.core.extras import Extras
 from skelbbc.core.files import Format
-from skelbbc.core.hdf5 import explained, reading, writing
+from skelbbc.core.hdf5 import explained, put, reading, reserve, writing
 from skelbbc.datasets.geometry import body_height
 from skelbbc.datasets.graphs import Graphs
 from skelbbc.image import ImageDomain
@@ -113,8 +113,7 @@ def write_store(
 
 
 def finish(file: h5py.File, index: dict[str, NDArray[Any]], described: dict[str, Any]) -> None:
-    for name, values in (index | {"description": np.array([json.dumps(described).encode()])}).items():
-        file.create_dataset(name, data=values, fletcher32=True)
+    put(file, index | {"description": np.array([json.dumps(described).encode()])})
 
 
 def _index(clips: list[Clip]) -> dict[str, NDArray[Any]]:
@@ -144,6 +143,7 @@ def padded(arrays: list[NDArray[np.float32]], pad_to: tuple[int, int] | None) ->
 
 def append(file: h5py.File, name: str, values: NDArray[Any], compress: bool = False) -> None:
     shape = values.shape[1:]
+    reserve(file, values)
     if name not in file:
         layout = {"maxshape": (None, *shape), "chunks": (1, *shape), "compression": "lzf" if compress else None}
         file.create_dataset(name, (0, *shape), values.dtype, fletcher32=True, **layout)
@@ -217,7 +217,14 @@ class Store(Examples):
             starts = [n for n in places if n in (0, len(wanted)) or wanted[n] != wanted[n - 1] + 1]
             for start, end in pairwise(starts):
                 values[start:end] = column[wanted[start] : wanted[start] + end - start]
+            self._check_length(column)
             return torch.from_numpy(values)
+
+    def _check_length(self, column: h5py.Dataset) -> None:
+        """Past the end of an open file HDF5 reads zeros, and those pass its checksum."""
+        file = column.file.id
+        if os.fstat(file.get_vfd_handle()).st_size < file.get_filesize():
+            raise DataError(f"{self.path}: this store was cut short while it was in use. Prepare the data again.")
 
     def read(self, rows: NDArray[np.int64]) -> Tensor:
         values = self.stored(rows)

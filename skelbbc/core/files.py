@@ -1,5 +1,6 @@
 """Atomic writes, locks and format versions, for every file that skelbbc keeps."""
 
+import errno
 import hashlib
 import json
 import os
@@ -15,10 +16,16 @@ import filelock
 
 from skelbbc.core.errors import DataError, SkelbbcError, reason
 
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+_GLANCE = 0.2  # seconds to wait for a lock, as `is_locked` holds it for a moment
+
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a hidden sibling to write a file or folder to. It becomes `path` only if the block ends well."""
+def atomic(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
+    """Yield a hidden sibling to write a file or folder to. It becomes `path` only if the block ends well.
+
+    An `exclusive` file replaces none: that is a `FileExistsError`.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -26,11 +33,28 @@ def atomic(path: Path) -> Iterator[Path]:
         if partial.is_file():
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
-        partial.replace(path)
+        if not (exclusive and _linked(partial, path)):
+            partial.replace(path)
+    except OSError as error:
+        if error.errno not in NO_ROOM or not str(error.filename or partial).startswith(str(partial)):
+            raise
+        cause = f"{os.strerror(error.errno)}. Make room, and repeat the command"
+        raise OSError(error.errno, cause, str(path)) from None
     finally:
         if partial.is_dir():
             shutil.rmtree(partial)
         partial.unlink(missing_ok=True)
+
+
+def _linked(file: Path, path: Path) -> bool:
+    """False where the file system has no hard links."""
+    try:
+        path.hardlink_to(file)
+    except OSError:
+        if path.exists():
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path)) from None
+        return False
+    return True
 
 
 @contextmanager
@@ -39,7 +63,7 @@ def locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / ".lock")
     try:
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=_GLANCE)
     except filelock.Timeout:
         raise SkelbbcError(f"{folder}: another skelbbc command is working here. Let it finish, or stop it.") from None
     try:
@@ -91,16 +115,16 @@ class Format:
                 f"this one reads up to format {self.version}. Upgrade skelbbc."
             )
 
-    def write_json(self, path: Path, content: Mapping[str, Any]) -> None:
-        with atomic(path) as partial:
+    def write_json(self, path: Path, content: Mapping[str, Any], *, exclusive: bool = False) -> None:
+        with atomic(path, exclusive=exclusive) as partial:
             partial.write_text(json.dumps({**self.header, **content}, indent=2) + "\n", encoding="utf-8")
 
-    def read_json(self, path: Path, required: tuple[str, ...] = ()) -> dict[str, Any]:
+    def read_json(self, path: Path, required: tuple[str, ...] = (), advice: str = "") -> dict[str, Any]:
         """The content of a file from `write_json`, which must have the `required` keys."""
         try:
             content = json.loads(path.read_bytes())
         except (OSError, ValueError, RecursionError) as error:
-            raise DataError(f"{path}: cannot read this {self.name} file ({reason(error)}).") from None
+            raise DataError(f"{path}: cannot read this {self.name} file ({reason(error)}). {advice}".strip()) from None
         self.check(path, content)
         if missing := [key for key in required if key not in content]:
             raise DataError(f"{path}: this {self.name} file is damaged: it has no '{missing[0]}'.")

@@ -53,7 +53,7 @@ def read_notes(path: Path) -> dict[str, Any]:
         return {}
 
 
-def read_weights(path: Path, *, as_saved: bool = False) -> Weights:
+def read_weights(path: Path, *, as_saved: bool = False, advice: str = "Give a state dict of plain tensors.") -> Weights:
     """A state dict from safetensors or `torch.save`, without wrappers such as `state_dict`, or `module.` prefixes
     unless `as_saved`."""
     if not path.is_file():
@@ -73,9 +73,7 @@ def read_weights(path: Path, *, as_saved: bool = False) -> Weights:
                         content = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # an unpickler can raise anything
             cause = reason(error) if is_safetensors else "it is damaged, or holds more than tensors"
-            raise DataError(
-                f"{path}: cannot read weights from this file ({cause}). Give a state dict of plain tensors."
-            ) from None
+            raise DataError(f"{path}: cannot read weights from this file ({cause}). {advice}") from None
     for key in (*_WRAPPERS, "state_dict"):
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
             content = content[key]

@@ -34,7 +34,9 @@ def complete(
         held.enter_context(locked(results.path))
         for stale in (results.record, *results.shards, *results.path.glob("checkpoint*.pt")) if force else ():
             stale.unlink(missing_ok=True)
-        return np.isin(examples.ids, results.ids())
+        if not (done := np.isin(examples.ids, results.ids())).all():
+            results.record.unlink(missing_ok=True)
+        return done
 
     def finish() -> AttackResult:
         result = results.read(adversarial=False)

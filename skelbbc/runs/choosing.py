@@ -57,7 +57,7 @@ def with_discriminator(attack: Attack, run: Run, store: Store) -> Attack:
 
     parallel.lead(train)
     discriminator = PoseDiscriminator(store.motion.skeleton)
-    discriminator.load_state_dict(read_weights(path, as_saved=True))
+    discriminator.load_state_dict(read_weights(path, as_saved=True, advice="Delete it, and it is trained again."))
     return replace(attack, discriminator=discriminator)
 
 

@@ -3,6 +3,7 @@
 import re
 import secrets
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from skelbbc.core import parallel, plugins
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.files import Format, is_locked
 from skelbbc.core.progress import log
+from skelbbc.core.weights import Weights, fingerprint, read_weights
 from skelbbc.datasets import DataOptions, Store, open_data
 from skelbbc.datasets.sources import is_prepared, replaced_stores
 from skelbbc.image import ImageDomain
@@ -67,6 +69,25 @@ class ModelFolder:
     @property
     def finished(self) -> bool:
         return self.record_file.exists() and self.read()["finished"] is not None
+
+    def read_weights(self) -> Weights:
+        """Only if they are those that were stored. A black box has none."""
+        stored, weights = self.read()["weights"], Weights()
+        advice = "Restore it from a copy, or train the model anew."
+        if stored != fingerprint(weights):
+            weights = read_weights(self.weights, as_saved=True, advice=advice)
+        if stored != fingerprint(weights):
+            raise DataError(
+                f"{self.weights}: these are not the weights that were stored here; the file has changed. {advice}"
+            )
+        return weights
+
+    def settled(self) -> bool:
+        """`finished`, and rid of a checkpoint that a job left when it was killed at its very end."""
+        if finished := self.finished:
+            with suppress(OSError):
+                self.checkpoint.unlink()
+        return finished
 
     def attacks(self) -> list[ResultFolder]:
         """The finished attacks, the newest last."""
@@ -131,13 +152,13 @@ class Run:
 
     @classmethod
     def create(cls, path: Path | None, record: dict[str, Any]) -> "Run":
-        """At `path`, or under `./runs` with a name of its own."""
+        """At `path`, or under `./runs` with a name of its own. `FileExistsError` if another job has made it since."""
         if path is None:
             title = re.sub(r"[^\w-]+", "-", f"{Path(record['job']['classifier']).name}-{record['data']['name']}")[:100]
             path = ROOT / f"{time.strftime('%Y%m%d-%H%M%S')}-{title}-{secrets.token_hex(2)}"
-        elif path.exists() and (not path.is_dir() or any(path.glob("[!.]*"))):
+        elif path.exists() and (not path.is_dir() or any(path.glob("[!.]*"))) and not (path / "run.json").exists():
             raise DataError(f"{path}: this is neither a run nor an empty folder. Name a new folder.")
-        RUN_FORMAT.write_json(path / "run.json", {"created": time.time(), **record})
+        RUN_FORMAT.write_json(path / "run.json", {"created": time.time(), **record}, exclusive=True)
         return cls(path)
 
     @classmethod

@@ -20,7 +20,7 @@ from skelbbc.core.files import locked
 from skelbbc.core.models import accuracies, device_of
 from skelbbc.core.progress import log
 from skelbbc.core.rejection import TPR, threshold_at
-from skelbbc.core.weights import Weights, differences, fingerprint, first_of, read_weights, write_weights
+from skelbbc.core.weights import Weights, differences, fingerprint, first_of, write_weights
 from skelbbc.datasets import Store
 from skelbbc.defenses import DEFENSES, Retraining
 from skelbbc.evaluation.subject import Subject
@@ -77,7 +77,7 @@ def add_model(
                 )
             if holds_work:
                 warn_if_edited(folder)
-            if folder.finished:
+            if folder.settled():
                 log.info("%s is already fitted with these settings.", folder.path)
                 return False
             if folder.checkpoint.exists() and not holds_work and (differs or before.get("code") != record.get("code")):
@@ -141,11 +141,7 @@ def load_model(run: Run | str | Path | None = None, name: str = VICTIM, device: 
     """A model of a run, in eval mode. Its dataset is not needed."""
     run = Run.open(run)
     (folder,) = run.models((name,))
-    record, problem, weights = folder.read(), run.problem, Weights()
-    if record["weights"] != fingerprint(weights):  # a black box has none
-        weights = read_weights(folder.weights, as_saved=True)
-    if fingerprint(weights) != record["weights"]:
-        raise DataError(f"{folder.weights}: these are not the weights that were stored here; the file has changed.")
+    record, problem, weights = folder.read(), run.problem, folder.read_weights()
     if folder.name == VICTIM:
         return _network(run, folder, None, weights, device)
     if (name := run.kind_of(folder)) not in DEFENSES and not plugins.is_own(name):
@@ -209,7 +205,10 @@ def report(run: Run, models: dict[str, dict[str, Any]], **more: Any) -> dict[str
 
 
 def clean_report(run: Run, names: tuple[str, ...] = ()) -> dict[str, Any]:
-    metrics = {model.name: model.read()["metrics"] for model in run.models(names)}
+    metrics = {}
+    for model in run.models(names):
+        model.read_weights()  # a damaged model has no accuracy
+        metrics[model.name] = model.read()["metrics"]
     models = {
         name: found["test"] | {"val": found["val"], "threshold": run.model(name).read().get("threshold")}
         for name, found in metrics.items()

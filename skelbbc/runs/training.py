@@ -185,7 +185,12 @@ def _find_or_create(
         "domain": store.domain.describe(),
     }
     versions = {"skelbbc": skelbbc.__version__, "torch": str(torch.__version__), "python": platform.python_version()}
-    made = Run.create(None if path is None else Path(path), {"job": job, "data": data, "versions": versions})
+    try:
+        made = Run.create(None if path is None else Path(path), {"job": job, "data": data, "versions": versions})
+    except FileExistsError:
+        if path is None or not (Path(path) / "run.json").exists():
+            raise
+        return _find_or_create(path, job, source, options, store)
     return Run.open(made.path).path
 
 
@@ -197,9 +202,9 @@ def _carry_out(run: Run, store: Store, device: str) -> dict[str, Any]:
         f", {parallel.size()} processes" * (parallel.size() > 1),
     )
     log.info("Classifier: %s%s, on %s%s", job["classifier"], size, pick_device(device), processes)
-    if not parallel.lead(lambda: run.model(VICTIM).finished):
+    if not parallel.lead(run.model(VICTIM).settled):
         _add_victim(run, store, device)
-    if job["defense"] and not parallel.lead(lambda: run.model(job["defense"]["kind"]).finished):
+    if job["defense"] and not parallel.lead(run.model(job["defense"]["kind"]).settled):
         fit_defense(run, store, job["defense"]["kind"], job["defense"], device)
     return parallel.lead(lambda: clean_report(run))
 
