@@ -10,5 +10,9 @@ nested = find_packages(include=[pattern for name in NESTED for pattern in (name,
 setup(
     packages=find_packages(include=["skelbbc", "skelbbc.*"]) + [f"skelbbc.{name}" for name in nested],
     package_dir={"skelbbc": "skelbbc"} | {f"skelbbc.{name}": name for name in NESTED},
-    package_data={"skelbbc": ["py.typed"], "skelbbc.viz.report": ["assets/*"]},
+    package_data={
+        "skelbbc": ["py.typed"],
+        "skelbbc.runs.reproducing": ["published.toml"],
+        "skelbbc.viz.report": ["assets/*"],
+    },
 )

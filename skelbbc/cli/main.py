@@ -21,6 +21,7 @@ from skelbbc.cli.options import Group
 from skelbbc.cli.output import is_first_process
 from skelbbc.cli.predict import predict
 from skelbbc.cli.render import render
+from skelbbc.cli.reproduce import reproduce
 from skelbbc.cli.runs import runs
 from skelbbc.cli.train import train
 from skelbbc.core import progress
@@ -65,7 +66,7 @@ class _Top(Group):
 @click.group(
     "skelbbc",
     cls=_Top,
-    commands=[demo, data, train, defend, attack, evaluate, compare, render, predict, export, runs],
+    commands=[demo, data, train, defend, attack, evaluate, compare, reproduce, render, predict, export, runs],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(skelbbc.__version__, prog_name="skelbbc")

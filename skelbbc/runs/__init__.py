@@ -12,6 +12,7 @@ from skelbbc.runs.listing import overview
 from skelbbc.runs.models import load_model
 from skelbbc.runs.predicting import predict
 from skelbbc.runs.rendering import render
+from skelbbc.runs.reproducing import reproduce
 from skelbbc.runs.training import resume, train
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "overview",
     "predict",
     "render",
+    "reproduce",
     "resume",
     "train",
 ]

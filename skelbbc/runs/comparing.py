@@ -11,7 +11,6 @@ from skelbbc.core import parallel
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.examples import Examples
 from skelbbc.core.files import atomic
-from skelbbc.core.models import FastPath, fast_path_settings
 from skelbbc.core.progress import log
 from skelbbc.core.threats import Threat
 from skelbbc.datasets import Store
@@ -20,8 +19,8 @@ from skelbbc.evaluation.comparison import inference_cost
 from skelbbc.runs import choosing, lineup
 from skelbbc.runs.evaluating import evaluate_model
 from skelbbc.runs.fitting import Fitter, made, turn, unseeded
-from skelbbc.runs.folder import ROOT, VICTIM, Run, shared_store
-from skelbbc.runs.lineup import Entry, Site
+from skelbbc.runs.folder import VICTIM, Run, shared_store
+from skelbbc.runs.lineup import Entry, Site, listed
 from skelbbc.runs.models import load_model, pick_device
 from skelbbc.runs.tabulating import Cell, tabulate
 from skelbbc.training.divergence import Diverged
@@ -55,15 +54,12 @@ def compare(
     plan = replace(plan, published=published, brief=not plan.published)
     if (classifiers or size) and not data:
         raise UsageError("--classifier and --size are for new runs, so they need --data.")
-    if out is not None and any(path.is_file() for path in (Path(out), *Path(out).parents)):
-        raise UsageError(f"{out}: --out must be a folder.")
-    chosen, root = None if seeds is None else lineup.parse_seeds(seeds), ROOT if out is None else Path(out).expanduser()
-    given = [Run.open(run) for run in _listed(runs) or [None] * (not data)]
-    opened = {run.path: run if run in _listed(runs) else Run(run.path, allow_code=allow_code) for run in given}
+    root, chosen = lineup.root_folder(out), None if seeds is None else lineup.parse_seeds(seeds)
+    opened = lineup.open_runs(listed(runs) or [None] * (not data), allow_code)
     sites = lineup.stored_sites(list(opened.values()), chosen)
-    lineup.check_victims(_listed(classifiers), size, common)
+    lineup.check_victims(listed(classifiers), size, common)
 
-    entries = lineup.parse_entries(_listed(defenses) or ["bbc"]) if defenses or data else None
+    entries = lineup.parse_entries(listed(defenses) or ["bbc"]) if defenses or data else None
     names = {model.name for run in opened.values() for model in run.all_models() if model.finished}
     held = names | set(map(unseeded, names))
     lineup.check_entries(entries or [], common, held, bool(data))
@@ -82,15 +78,15 @@ def compare(
 
     with parallel.joined(pick_device("cpu" if dry_run else device)):
         domains = [run.problem.domain for run in opened.values()]
-        stores = {source: shared_store(source) for source in _listed(data)}
-        sites += lineup.new_sites(root, stores, _listed(classifiers), size, chosen or [0], common)
+        stores = {source: shared_store(source) for source in listed(data)}
+        sites += lineup.new_sites(root, stores, listed(classifiers), size, chosen or [0], common)
         for domain in domains + [store.domain for store in stores.values()]:
             domain.threat(norm, eps)
             lineup.check_values(entries or [], budget | common, domain)
         work = [(site, entries or [] if site.job else rows_of(site, opened[site.path])[1]) for site in sites]
         if dry_run:
             flags = {"suite": suite, "eps": eps, "norm": norm, "on": on, "limit": limit, "out": out}
-            words = _flags(flags | {"batch-size": batch_size, "device": device})
+            words = lineup.flags(flags | {"batch-size": batch_size, "device": device})
             words += ["--allow-code"] * allow_code + ["--no-published"] * (not published)
             return {"commands": [line for site, rows in work for line in lineup.commands(site, rows, common, words)]}
 
@@ -103,7 +99,9 @@ def compare(
             cells += [_cell(fitter, entry, job, on, batch_size) for entry in (Entry(VICTIM, VICTIM), *rows)]
         document = {"suite": suite, "split": on, "against": against} | tabulate(cells, against, norm, eps)
         target = sites[0].path if out is None and not data and len(opened) == 1 else root
-        return parallel.lead(lambda: _write(target, document))
+        return parallel.lead(
+            lambda: write_document(target / "comparison.json", document, comparison.write(target, document))
+        )
 
 
 def _cell(fitter: Fitter, entry: Entry, job: tuple[Store, Examples, Threat, Suite], on: str, size: int) -> Cell:
@@ -122,24 +120,10 @@ def _cell(fitter: Fitter, entry: Entry, job: tuple[Store, Examples, Threat, Suit
     return replace(cell, folder=folder, accuracy=found.accuracy, figures=found.figures | {"cost": cost})
 
 
-def _listed(values: Any) -> list[Any]:
-    return [values] if isinstance(values, str | Path | Run) else list(values)
-
-
-def _flags(values: Mapping[str, Any]) -> list[Any]:
-    """Those that differ from the defaults."""
-    usual, path = (None, "linf", "test", "standard", "auto"), fast_path_settings()
-    given = {
-        key: value for key, value in values.items() if value not in usual and (key, value) != ("batch-size", BATCH_SIZE)
-    }
-    switches = {"enabled": "--no-fast", "compile": "--no-compile", "bfloat16": "--bfloat16"}
-    changed = [flag for name, flag in switches.items() if getattr(path, name) != getattr(FastPath(), name)]
-    return [word for key, value in given.items() for word in (f"--{key}", value)] + changed
-
-
-def _write(folder: Path, document: dict[str, Any]) -> dict[str, Any]:
-    files = comparison.write(folder, document) | {"json": folder / "comparison.json"}
-    document = json.loads(json.dumps(document | {"files": {kind: str(path) for kind, path in files.items()}}))
-    with atomic(files["json"]) as partial:
+def write_document(path: Path, document: dict[str, Any], tables: Mapping[str, Path]) -> dict[str, Any]:
+    """As JSON, which also names the files of its `tables`."""
+    files = {kind: str(each) for kind, each in {**tables, "json": path}.items()}
+    document = json.loads(json.dumps(document | {"files": files}))
+    with atomic(path) as partial:
         partial.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
     return document

@@ -4,6 +4,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from skelbbc.core.progress import log
 from skelbbc.defenses import Defense, Retraining
 from skelbbc.runs import kinds
 from skelbbc.runs.defending import defend, plan_defense
-from skelbbc.runs.folder import VICTIM, Run
+from skelbbc.runs.folder import VICTIM, ModelFolder, Run
 from skelbbc.runs.lineup import Entry, Site, parse_entries
 from skelbbc.runs.models import warn_if_edited
 from skelbbc.runs.retraining import plan_retraining
@@ -56,6 +57,11 @@ def made(site: Site, allow_code: bool, device: str) -> Run:
     return Run(site.path, classifier=job["classifier"], allow_code=allow_code)
 
 
+def _holds(folder: ModelFolder, wanted: Mapping[str, Any]) -> bool:
+    record = folder.read()
+    return all(record[key] == value for key, value in wanted.items())
+
+
 class Fitter:
     """Makes the models of one run and seed. Those of a seed other than the run's have it in their names."""
 
@@ -72,29 +78,33 @@ class Fitter:
 
     def check(self, entry: Entry) -> None:
         """Refuse a clash with a model of the run now, and not once the rows above it are trained."""
-        folder, (*inner, last) = self.run.model(entry.name + self.suffix), kinds.stages(entry.text)
+        folder, last = self.run.model(entry.name + self.suffix), kinds.stages(entry.text)[-1]
         if entry.stored or not kinds.exists(last):
             if not folder.finished:
                 raise UsageError(f"{self.run.path}: has no model '{folder.name}'. Name a defence, or omit this run.")
             return
-        if not folder.finished:
-            return
-        kind, record, settings = kinds.find(last), folder.read(), entry.settings(self.common)
-        around, recipe = self._around(inner), settings.pop("recipe", "paper")
-        parent = (around.name + self.suffix if around else VICTIM) if issubclass(kind, Defense) else None
-        wanted: dict[str, Any] = {"kind": self.run.trust(last), "parent": parent}
-        if self._has_wishes(entry) and issubclass(kind, Defense):
-            wanted["settings"] = plan_defense(last, recipe, settings, self.seed)["settings"]
-        elif self._has_wishes(entry) and issubclass(kind, Retraining):
-            store = self.run.shared_data()
-            wanted["settings"] = plan_retraining(self.run, store, last, kind, settings, self.seed, self.device)[
-                "settings"
-            ]
-        if any(record[key] != value for key, value in wanted.items()):
+        if folder.finished and not _holds(folder, self._wanted(entry, self._has_wishes(entry))):
             raise UsageError(
                 f"{folder.path}: this is another defence, or has other settings. Name the new row, as in "
                 f"{entry.text},name=other."
             )
+
+    def exactly(self, entry: Entry) -> str:
+        """`fitted`, but a model of the run is known by its settings and not by its name, so none can clash."""
+        wanted = self._wanted(entry, True) | {"seed": self.seed}
+
+        def name() -> str:
+            same = [folder for folder in self.run.all_models() if _holds(folder, wanted)]
+            for folder in sorted(same, key=lambda folder: not folder.finished):
+                if unseeded(folder.name) + self.suffix == folder.name:
+                    return unseeded(folder.name)
+            taken = self.run.model(entry.name + self.suffix).record_file.exists()
+            return entry.name[:40] + f"-{digest(wanted)[:6]}" * taken
+
+        found = self.fitted(entry := replace(entry, name=parallel.lead(name)))
+        if not _holds(folder := self.run.model(found), wanted):
+            raise UsageError(f"{folder.path}: another job has just made this with other settings. Repeat the command.")
+        return found
 
     def fitted(self, entry: Entry) -> str:
         """The model's name. One that the run holds is taken as it is, so `check` first."""
@@ -109,13 +119,29 @@ class Fitter:
                 return name
             if not kinds.exists(last):
                 raise UsageError(f"{run.path}: has no model '{name}'. Name a defence, or omit this run.")
-            parent = self.fitted(around) if (around := self._around(inner)) else None
+            parent = self.fitted(around) if (around := self._around(entry)) else None
             settings = entry.settings(self.common)
             how: Any = {"recipe": settings.pop("recipe", "paper"), "seed": self.seed, "device": self.device}
             defend(last, run=run, name=name, model=parent, settings=settings, **how)
         return name
 
-    def _around(self, inner: list[str]) -> Entry | None:
+    def _wanted(self, entry: Entry, with_settings: bool) -> dict[str, Any]:
+        """What its record would hold."""
+        last, around, settings = kinds.stages(entry.text)[-1], self._around(entry), entry.settings(self.common)
+        kind, recipe = kinds.find(last), settings.pop("recipe", "paper")
+        parent = (around.name + self.suffix if around else VICTIM) if issubclass(kind, Defense) else None
+        wanted: dict[str, Any] = {"kind": self.run.trust(last), "parent": parent}
+        if with_settings and issubclass(kind, Defense):
+            wanted["settings"] = plan_defense(last, recipe, settings, self.seed)["settings"]
+        elif with_settings and issubclass(kind, Retraining):
+            plan = plan_retraining(self.run, self.run.shared_data(), last, kind, settings, self.seed, self.device)
+            wanted["settings"] = plan["settings"]
+        return wanted
+
+    def _around(self, entry: Entry) -> Entry | None:
+        if entry.around:
+            return Entry(entry.around, entry.around, stored=True)
+        inner = kinds.stages(entry.text)[:-1]
         return next(iter(parse_entries(["+".join(inner)] if inner else [])), None)
 
     def _has_wishes(self, entry: Entry) -> bool:

@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from skelbbc import classifiers
+from skelbbc.attacks.engine import BATCH_SIZE
 from skelbbc.classifiers.own import factory
 from skelbbc.core import plugins
 from skelbbc.core.domain import Domain
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.files import digest
+from skelbbc.core.models import FastPath, fast_path_settings
 from skelbbc.core.settings import changed, setting_types
 from skelbbc.datasets import Store
 from skelbbc.defenses import DEFENSES, Retraining
 from skelbbc.runs import kinds, victims
-from skelbbc.runs.folder import VICTIM, Run, check_name
+from skelbbc.runs.folder import ROOT, VICTIM, Run, check_name
 from skelbbc.training import TrainingSettings
 
 _ABLATIONS = (
@@ -43,6 +45,7 @@ class Entry:
     name: str
     own: Mapping[str, Any] = field(default_factory=dict)  # the settings given with it, and its `recipe`
     stored: bool = False  # its name was found in a run, so it is never taken for code
+    around: str | None = None  # the model of the run that it goes around, if `text` has only one stage
 
     def settings(self, common: Mapping[str, Any], stage: str | None = None) -> dict[str, Any]:
         """Those of `common` that it has, under its own. An inner `stage` gets only the first."""
@@ -165,15 +168,42 @@ def new_sites(
     return list({site.path: site for site in sites}.values())
 
 
+def root_folder(out: str | Path | None) -> Path:
+    if out is not None and any(path.is_file() for path in (Path(out), *Path(out).parents)):
+        raise UsageError(f"{out}: --out must be a folder.")
+    return ROOT if out is None else Path(out).expanduser()
+
+
+def open_runs(runs: Sequence[Run | str | Path | None], allow_code: bool) -> dict[Path, Run]:
+    """None is the newest. One that is open already keeps its own trust."""
+    given = [Run.open(run) for run in runs]
+    return {run.path: run if run in runs else Run(run.path, allow_code=allow_code) for run in given}
+
+
 def stored_sites(runs: Sequence[Run], seeds: Sequence[int] | None) -> list[Site]:
     return [Site(run.path, seed) for run in runs for seed in seeds or [None]]  # type: ignore[list-item]
 
 
-def commands(site: Site, entries: Sequence[Entry], common: Mapping[str, Any], flags: Sequence[Any]) -> Iterator[str]:
+def listed(values: Any) -> list[Any]:
+    return [values] if isinstance(values, str | Path | Run) else list(values)
+
+
+def flags(values: Mapping[str, Any]) -> list[Any]:
+    """Those that differ from the defaults."""
+    usual, path = (None, "linf", "test", "standard", "auto"), fast_path_settings()
+    given = {
+        key: value for key, value in values.items() if value not in usual and (key, value) != ("batch-size", BATCH_SIZE)
+    }
+    switches = {"enabled": "--no-fast", "compile": "--no-compile", "bfloat16": "--bfloat16"}
+    changed = [flag for name, flag in switches.items() if getattr(path, name) != getattr(FastPath(), name)]
+    return [word for key, value in given.items() for word in (f"--{key}", value)] + changed
+
+
+def commands(site: Site, entries: Sequence[Entry], common: Mapping[str, Any], words: Sequence[Any]) -> Iterator[str]:
     """One for each defence. Whichever first needs the victim trains it, while the others wait."""
     for entry in entries or [Entry(VICTIM, VICTIM)]:
         known = dict(site.job["settings"]) if site.job else {}
         for stage in filter(kinds.exists, () if entry.stored else kinds.stages(entry.text)):
             known |= entry.settings(common, stage)
         settings = [word for key, value in known.items() for word in ("--set", f"{key}={value}")]
-        yield shlex.join(map(str, ["skelbbc", "compare", entry.word(), *site.flags(), *settings, *flags]))
+        yield shlex.join(map(str, ["skelbbc", "compare", entry.word(), *site.flags(), *settings, *words]))

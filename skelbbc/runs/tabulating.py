@@ -42,19 +42,20 @@ class Cell:
 
 
 def tabulate(cells: Sequence[Cell], against: str, norm: str, eps: str | None) -> dict[str, Any]:
-    tables = [_table(group, against, norm, eps) for group in _grouped(cells, lambda cell: _setting(cell.run))]
+    tables = [_table(group, against, norm, eps) for group in grouped(cells, lambda cell: setting_of(cell.run))]
     failed = [row["name"] for table in tables for row in table["rows"] if row["diverged"]]
     return {"tables": tables, "diverged": list(dict.fromkeys(failed))}
 
 
-def _grouped(items: Sequence[T], key: Callable[[T], object]) -> list[list[T]]:
+def grouped(items: Sequence[T], key: Callable[[T], object]) -> list[list[T]]:
     groups: dict[str, list[T]] = {}
     for item in items:
         groups.setdefault(digest(key(item)), []).append(item)
     return list(groups.values())
 
 
-def _setting(run: Run) -> list[Any]:
+def setting_of(run: Run) -> list[Any]:
+    """Equal for runs that differ only in their seed."""
     weights = run.job["weights"] and run.job["weights"]["fingerprint"]
     return [run.record["data"]["fingerprint"], weights, *(run.job[key] for key in ("classifier", "victim", "training"))]
 
@@ -64,11 +65,11 @@ def _table(cells: list[Cell], against: str, norm: str, eps: str | None) -> dict[
     domain, data = run.problem.domain, run.record["data"]
     threat = domain.threat(norm, eps)
     baselines = [cell for cell in cells if cell.name == against and cell.folder]
-    for named in _grouped(cells, lambda cell: cell.name):
+    for named in grouped(cells, lambda cell: cell.name):
         fitted = [cell for cell in named if cell.folder]
-        variants = _grouped(fitted, lambda cell: [(each["kind"], each["settings"]) for each in cell.chain]) or [[]]
+        variants = grouped(fitted, lambda cell: [(each["kind"], each["settings"]) for each in cell.chain]) or [[]]
         for number, variant in enumerate(variants):
-            distinct = [same[0] for same in _grouped(variant, _instance)]
+            distinct = [same[0] for same in grouped(variant, instance)]
             row: dict[str, Any] = {"name": named[0].name + f" ({number + 1})" * (len(variants) > 1)}
             row |= {"diverged": [{"seed": cell.seed, "cause": cell.diverged} for cell in named if cell.diverged]}
             rows.append(
@@ -92,7 +93,7 @@ def _table(cells: list[Cell], against: str, norm: str, eps: str | None) -> dict[
     }
 
 
-def _instance(cell: Cell) -> list[Any]:
+def instance(cell: Cell) -> list[Any]:
     """Equal for a model that was named twice, or copied."""
     assert cell.folder is not None
     return identity(cell.run, cell.folder)
@@ -127,12 +128,12 @@ def _row(cells: list[Cell]) -> dict[str, Any]:
         "training_seconds": spread([None if None in each else sum(each) for each in seconds]),
         "inference_seconds": over(lambda found: found["cost"]["seconds"]),
         "inference_ratio": over(lambda found: found["cost"]["ratio"]),
-        "trained_at": _trained_at(cells[0]) if cells else None,
+        "trained_at": trained_at(cells[0]) if cells else None,
         "reliable": all(cell.figures["reliable"] for cell in cells),
     }
 
 
-def _trained_at(cell: Cell) -> str | None:
+def trained_at(cell: Cell) -> str | None:
     """The threat of the outermost stage that has one."""
     domain = cell.run.problem.domain
     for kind, settings in ((record["kind"], record["settings"]) for record in cell.chain):

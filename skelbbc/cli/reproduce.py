@@ -1,0 +1,88 @@
+import textwrap
+from typing import Any
+
+import click
+
+from skelbbc.cli import options, output
+from skelbbc.cli.output import Document
+
+
+def _show(document: Document, form: str | None) -> None:
+    from skelbbc.viz import reproduction
+
+    if "recipes" in document:
+        rows = [[each["name"], each["source"], " ".join(each["data"]), each["title"]] for each in document["recipes"]]
+        output.table(("Table", "Source", "Data", "Content"), rows, left=4)
+    elif "commands" in document:
+        click.echo("\n".join(document["commands"]))
+        for each in document["not_run"]:
+            click.echo(f"Not run: {each['name']} on {each['data']}, {each['network']}: {each['cause']}", err=True)
+        click.echo("These can run in any order, or at once. Then repeat this command without --dry-run.", err=True)
+    elif form:
+        click.echo(reproduction.render(document, form), nl=False)
+    else:
+        for sheet in reproduction.tables(document):
+            click.echo(f"\n{textwrap.fill(sheet.caption, 118)}\n")
+            output.table(sheet.header, sheet.rows)
+            wrapped = (textwrap.fill(note, 118, subsequent_indent="  ", break_on_hyphens=False) for note in sheet.notes)
+            click.echo("\n" + "\n".join(wrapped))
+        if document["files"]:
+            click.echo(f"\nWrote {document['files']['json']}, and the tables as .csv, .md and .tex beside it")
+
+
+def _repeatable(flag: str, name: str, metavar: str, text: str, default: str) -> Any:
+    return click.option(flag, name, multiple=True, metavar=metavar, help=f"{text} Repeatable.  [default: {default}]")
+
+
+@click.command()
+@click.argument("table", required=False)
+@_repeatable("--data", "data", "NAME|PATH", "One of the table's datasets, or another.", "the table's")
+@click.option("--beside", metavar="NAME", help="Whose published figures go beside other data.  [default: the first]")
+@_repeatable("--classifier", "classifiers", "NAME", "One of its backbones, or another.", "the table's")
+@_repeatable("--run", "runs", "DIR", "Take up this run's victim and defences.", "new runs")
+@_repeatable("--row", "rows", "NAME", "Such as victim or bbc.", "all")
+@_repeatable("--column", "columns", "NAME", "Such as smart.", "all")
+@_repeatable("--recipe", "bbc_recipes", "paper|authors", "BBC's.", "authors")
+@click.option("--size", metavar="full|small|tiny", help="Of new victims.  [default: full; on other data as in train]")
+@click.option("--seeds", metavar="COUNT|LIST", help="As in compare.  [default: 0, or the run's]")
+@click.option("--epochs", type=options.COUNT, help="Of new victims, and of the defences that retrain.")
+@options.settings
+@click.option("--steps", type=options.COUNT, help="The most steps, or queries, of a published attack.")
+@click.option(
+    "--suite",
+    type=click.Choice(["quick", "standard"]),
+    default="standard",
+    help="The worst case's.  [default: standard]",
+)
+@click.option("--eps", metavar="SIZE", help="The worst case's L∞ budget.  [default: 10mm, or 8/255]")
+@options.on
+@options.limit
+@click.option("--dry-run", is_flag=True, help="Print an independent command for each run and row; needs no data.")
+@click.option("--format", "form", type=click.Choice(["csv", "markdown", "latex"]), help="Print only the tables, so.")
+@click.option("--out", type=options.PATH, help="The folder for the tables and new runs.  [default: ./runs]")
+@options.allow_code
+@options.fast_path
+@options.device
+@click.option("--batch-size", type=options.COUNT, help="Examples in each pass of the attacks.  [default: 32]")
+@options.as_json
+def reproduce(as_json: bool, form: str | None, settings: dict[str, str], epochs: int | None, **job: Any) -> None:
+    """Make a published table again, with the worst case beside it.
+
+    TABLE is a name such as motion or ccat, or a number in the BBC paper, such as VI. Without one, this lists them.
+    Repeat the command to resume.
+    """
+    if form and as_json:
+        raise click.UsageError("Give --format or --json, not both.")
+    if job["table"] is None and (job["data"] or job["runs"] or job["dry_run"]):
+        raise click.UsageError("Name a table, such as motion. `skelbbc reproduce` alone lists them.")
+    from skelbbc import runs
+
+    with options.chosen_path(job):
+        document = runs.reproduce(settings=options.with_flags(settings, epochs=epochs), **options.with_flags({}, **job))
+    output.emit(document, as_json, lambda document: _show(document, form))
+    if document.get("diverged"):
+        click.echo(f"Failed: {', '.join(document['diverged'])} diverged.", err=True)
+        raise SystemExit(1)
+    if document.get("files") == {}:
+        click.echo("Failed: no row could be run. The table says why; --data takes another dataset.", err=True)
+        raise SystemExit(1)
