@@ -68,6 +68,13 @@ def unit_suffix(document: Mapping[str, Any]) -> str:
     return _unit(document)[2]
 
 
+def radius_unit(document: Mapping[str, Any]) -> tuple[str, float, str]:
+    """What a certified radius measures, the factor that it is shown with, and what follows the number."""
+    if document["units"] == "intensity":
+        return "L2 distance", 1.0, ""
+    return "RMS joint displacement", *_unit(document)[1:]
+
+
 def image_change(sizes: Mapping[str, float]) -> str:
     """Lines that give the `max`, `mean` and `psnr` of a perturbation."""
     _, factor, suffix = _UNITS["intensity"]

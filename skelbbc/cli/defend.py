@@ -57,7 +57,7 @@ _PARTICLES = click.option("--particles", type=options.COUNT, help="Copies of the
 _JEM_EPOCHS = click.option("--epochs", type=options.COUNT, help="[default: 20]")
 _SMALL = (
     _AROUND,
-    click.option("--epochs", type=options.COUNT, help="[default: as many as make 2400 updates]"),
+    click.option("--epochs", type=options.COUNT, help="[default: as many as make `--set updates`]"),
     click.option("--labels/--no-labels", default=None, help="Without them, learn the victim's answers.  [default: on]"),
     options.batch_size,
 )
@@ -65,6 +65,7 @@ _DEFENSES: dict[str, tuple[str, tuple[Flag, ...]]] = {
     "purifier": ("A small robust network in front of the victim.", (*_attack(1), *_SMALL)),
     "guard": ("A small robust network beside the victim.", (*_attack(1), *_SMALL)),
     "control": ("The guard's small network alone, to show what the victim adds.", (*_attack(1), *_SMALL)),
+    "denoised": ("Noise, a denoiser and a vote, for `certify`.", (_sigma("1/6 of body height"), _draws(10), *_SMALL)),
     "bbc": ("Bayesian Boundary Correction: small Bayesian heads on the victim.", (options.bbc_recipe, *_HEADS)),
     "bbc-trades": ("BBC's heads, with the loss of TRADES.", (*_attack(3), *_HEADS)),
     "bbc-ccat": ("BBC's heads, with the loss of CCAT and a threshold.", (*_attack(40), _TRANSITION, *_HEADS)),

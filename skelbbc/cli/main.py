@@ -11,6 +11,7 @@ import click
 
 import skelbbc
 from skelbbc.cli.attack import attack
+from skelbbc.cli.certify import certify
 from skelbbc.cli.compare import compare
 from skelbbc.cli.data import data
 from skelbbc.cli.defend import defend
@@ -66,7 +67,7 @@ class _Top(Group):
 @click.group(
     "skelbbc",
     cls=_Top,
-    commands=[demo, data, train, defend, attack, evaluate, compare, reproduce, render, predict, export, runs],
+    commands=[demo, data, train, defend, attack, evaluate, certify, compare, reproduce, render, predict, export, runs],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(skelbbc.__version__, prog_name="skelbbc")

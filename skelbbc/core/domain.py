@@ -137,6 +137,10 @@ class Domain(ABC):
         place = torch.arange(count, device=clean.device) - streams.below(count - width + 1)[:, None]
         return (((place >= 0) & (place < width)) * streams.branch("sign").rough((1,)).sign()).view_as(clean).to(clean)
 
+    def points(self, clean: Tensor) -> Tensor:
+        """For each example, the points over which a certified radius is a root mean square. With 1, it is in L2."""
+        return clean.new_ones(len(clean))
+
     def small_network(self, shape: torch.Size, classes: int, width: int, passing: float | None) -> SmallNetwork:
         """For examples of this shape. With `passing`, the share of the input that it first lets through, it decodes."""
         raise UsageError(f"There is no small network for {self.subject}, and this defence needs one.")

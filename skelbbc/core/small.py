@@ -5,12 +5,19 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+_SHARPNESS = 4.0  # of the class shares that a decoder reads, as robust training leaves a network unsure of everything
+
 
 class Code(NamedTuple):
     """What a small network has made of a batch."""
 
     local: Tensor  # at a low resolution, in the network's own layout
     pooled: Tensor  # (examples, features)
+    logits: Tensor
+
+    @property
+    def shares(self) -> Tensor:
+        return (_SHARPNESS * self.logits).softmax(1)
 
 
 class SmallNetwork(nn.Module, ABC):
@@ -26,8 +33,7 @@ class SmallNetwork(nn.Module, ABC):
 
     @abstractmethod
     def rewrite(self, inputs: Tensor, code: Code) -> Tensor:
-        """Valid inputs: what is decoded from `code`, and a learned share of `inputs` that passes straight through."""
+        """Valid inputs: what is decoded from `code`, a learned pattern for its class, and a share of `inputs`."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.encode(inputs).pooled)
-        return logits
+        return self.encode(inputs).logits

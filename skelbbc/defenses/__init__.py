@@ -6,6 +6,7 @@ from skelbbc.defenses.bbc import BBC, BBCSettings
 from skelbbc.defenses.bbc.variants import CCATHeads, CCATHeadSettings, TRADESHeads, TRADESHeadSettings
 from skelbbc.defenses.flip import FlipDetection, FlipSettings
 from skelbbc.defenses.noise import InputNoise, NoiseSettings
+from skelbbc.defenses.post_train.denoised import Denoised, DenoisedSettings
 from skelbbc.defenses.post_train.guard import Control, Guard, GuardSettings
 from skelbbc.defenses.post_train.purifier import Purifier, PurifierSettings
 from skelbbc.defenses.post_train.robust import RobustSettings
@@ -26,7 +27,8 @@ from skelbbc.defenses.retraining.trades import TRADES
 from skelbbc.defenses.smoothing import Smoothing, SmoothingSettings, TrainedSmoothing
 
 _KINDS: tuple[type[Defense | Retraining], ...] = (
-    *(BBC, TRADESHeads, CCATHeads, InputNoise, FlipDetection, Smoothing, AAA, Purifier, Guard, Control),
+    *(Purifier, Guard, Control, Denoised),
+    *(BBC, TRADESHeads, CCATHeads, InputNoise, FlipDetection, Smoothing, AAA),
     *(PGDAT, SMARTAT, TRADES, MART, FAT, AWP, RAT, LBGAT, LASAT, CCAT, AdvBNN, IGBNN, JEM, TrainedSmoothing),
 )
 DEFENSES = {each.kind: each for each in _KINDS}
@@ -55,6 +57,8 @@ __all__ = [
     "CCATHeads",
     "Control",
     "Defense",
+    "Denoised",
+    "DenoisedSettings",
     "FlipDetection",
     "FlipSettings",
     "Guard",

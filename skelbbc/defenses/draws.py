@@ -1,14 +1,16 @@
 """What defences with noise share."""
 
+import math
 from collections.abc import Callable
 from contextvars import copy_context
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from skelbbc.core.domain import Domain
 from skelbbc.core.errors import UsageError
+from skelbbc.core.losses import log_mean_probability
 from skelbbc.core.streams import Streams
 
 _GRAPHS = 10  # the most draws whose graphs are held at once
@@ -20,6 +22,14 @@ def over_draws(logits: Callable[[Tensor, int], Tensor], inputs: Tensor, count: i
         return torch.stack([logits(inputs, number) for number in range(count)])
     again = copy_context().run  # which keeps the batch's extras
     return torch.stack([checkpoint(again, logits, inputs, number, use_reentrant=False) for number in range(count)])
+
+
+def vote(draw: Callable[[Tensor, Streams], Tensor], inputs: Tensor, streams: Streams | None, count: int) -> Tensor:
+    """The log of the shares of the vote. The mean probability counts as one more, and gives the gradient."""
+    own = streams or Streams.fresh(inputs)
+    each = over_draws(lambda inputs, number: draw(inputs, own.branch(number)), inputs, count)
+    soft, votes = log_mean_probability(each), nn.functional.one_hot(each.argmax(2), each.shape[2]).sum(0)
+    return with_gradient_of(soft, torch.logaddexp(votes.log(), soft) - math.log(count + 1))
 
 
 def deviation(domain: Domain, sigma: str | None, default: float) -> float:

@@ -1,18 +1,15 @@
 """Randomised smoothing for motion (Zheng et al. 2020): noise, a filter in time, and a vote."""
 
-import math
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
 
 from skelbbc.core.domain import Domain
 from skelbbc.core.errors import UsageError
-from skelbbc.core.losses import log_mean_probability
 from skelbbc.core.models import Defense, call
 from skelbbc.core.settings import validate
 from skelbbc.core.streams import Streams
-from skelbbc.defenses.draws import deviation, noisy, over_draws, with_gradient_of
+from skelbbc.defenses.draws import deviation, noisy, vote
 from skelbbc.defenses.retraining.method import Lesson, Retraining
 
 
@@ -37,19 +34,14 @@ class Smoothing(Defense):
     def __init__(self, victim: nn.Module, domain: Domain, settings: SmoothingSettings | None = None) -> None:
         super().__init__(victim)
         self.domain, self.settings = domain, settings or SmoothingSettings()
-        deviation(domain, self.settings.sigma, 1)
+        self.sigma = deviation(domain, self.settings.sigma, domain.unit / 10)
+
+    def draw(self, inputs: Tensor, streams: Streams) -> Tensor:
+        """The logits under one draw of the noise."""
+        return call(self.victim, self.settings.treated(self.domain, inputs, streams), streams.branch("victim"))
 
     def forward(self, inputs: Tensor, streams: Streams | None = None) -> Tensor:
-        """The log of the shares of the vote. The mean probability counts as one more, and gives the gradient."""
-        streams, count = streams or Streams.fresh(inputs), self.settings.draws
-
-        def draw(inputs: Tensor, number: int) -> Tensor:
-            own = streams.branch(number)
-            return call(self.victim, self.settings.treated(self.domain, inputs, own), own.branch("victim"))
-
-        each = over_draws(draw, inputs, count)
-        soft, votes = log_mean_probability(each), nn.functional.one_hot(each.argmax(2), each.shape[2]).sum(0)
-        return with_gradient_of(soft, torch.logaddexp(votes.log(), soft) - math.log(count + 1))
+        return vote(self.draw, inputs, streams, self.settings.draws)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,8 @@
-"""Figures from attacks: the worst case, its curves, rejection, and the diagnostics of gradient masking."""
+"""Figures from attacks: the worst case, its curves, rejection, masking diagnostics, and certificates."""
 
+from skelbbc.evaluation.certificates import Certificates, certify
 from skelbbc.evaluation.evaluating import Evaluation, evaluate
 from skelbbc.evaluation.suites import SUITES, Suite
 from skelbbc.evaluation.summary import summarize, wilson_interval
 
-__all__ = ["SUITES", "Evaluation", "Suite", "evaluate", "summarize", "wilson_interval"]
+__all__ = ["SUITES", "Certificates", "Evaluation", "Suite", "certify", "evaluate", "summarize", "wilson_interval"]

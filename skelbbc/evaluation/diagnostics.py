@@ -80,6 +80,17 @@ def _transfer(campaign: Campaign) -> Finding:
     )
 
 
+def _parts(campaign: Campaign) -> Finding:
+    if (broken := campaign.bench.broken_by("part")) is None:
+        return Finding("skipped", "Not checked: the model declares no parts.")
+    return _found(
+        notable(broken, len(campaign.bench.examples)),
+        f"Gradients of its parts broke {broken} examples that the other gradient attacks left.",
+        "Attacks on its parts add little to those on the whole.",
+        "The whole model's gradients hide a weak part. Trust no direct attack; the worst case counts those on parts.",
+    )
+
+
 def _gradient_free(campaign: Campaign) -> Finding:
     if not campaign.guides:
         return Finding("skipped", _NO_GRADIENTS)
@@ -173,6 +184,7 @@ CHECKS: dict[str, Callable[[Campaign], Finding]] = {
     "dead-gradients": _dead_gradients,
     "loss-gap": _loss_gap,
     "transfer": _transfer,
+    "parts": _parts,
     "gradient-free": _gradient_free,
     "one-step": _one_step,
     "unbounded": _unbounded,

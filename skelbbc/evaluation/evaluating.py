@@ -95,6 +95,7 @@ def evaluate(
         bench = Bench(subject, domain, threat, examples, None if train is None else as_examples(train), storage)
         campaign = Campaign(bench, plan, survey(subject, domain, examples), subject.victim or surrogate)
         campaign.with_gradients()
+        campaign.on_parts(model)
         campaign.comparisons()
         campaign.own(extras)
         campaign.without_gradients()

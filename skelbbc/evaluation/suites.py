@@ -25,7 +25,7 @@ from skelbbc.attacks import (
     Square,
 )
 from skelbbc.attacks.sampling import RandomSampling
-from skelbbc.core.models import predict
+from skelbbc.core.models import Defense, predict
 from skelbbc.core.progress import log
 from skelbbc.core.threats import Threat
 from skelbbc.evaluation.bench import Bench, Outcome
@@ -79,6 +79,18 @@ def late(outcome: Outcome, steps: int) -> int:
     return int(((outcome.steps > 0.75 * steps) & (outcome.accuracy < 0.5)).sum())
 
 
+def parts_of(model: nn.Module) -> dict[str, nn.Module]:
+    """The parts of a defence and of those that it goes around, each of which is a part too if it has any."""
+    found: dict[str, nn.Module] = {}
+    stage = model
+    while isinstance(stage, Defense):
+        own = stage.parts()
+        inner = {f"the {getattr(stage, 'kind', 'inner defence')} alone": stage} if own and stage is not model else {}
+        found |= {title + " within" * (title in found): part for title, part in (inner | own).items()}
+        stage = stage.victim
+    return found
+
+
 class Campaign:
     """One suite against one model. `outcomes` keeps what the diagnostics and curves need."""
 
@@ -90,9 +102,10 @@ class Campaign:
         self.guides: list[nn.Module | None] = [] if gradients is None else [None]  # None is the model itself
 
     def run(self, name: str, title: str, attack: Attack, chosen: torch.Tensor | None = None, **options: Any) -> Outcome:
-        """Gradients come through the best guide, unless `options` name one."""
+        """Gradients come through the best guide, unless `options` name one, and its title as `through`."""
+        through = options.pop("through", "the bare victim")
         if attack.access is Access.GRADIENTS and options.setdefault("guide", self.guides[-1]) is not None:
-            title += ", through the bare victim"
+            title += f", through {through}"
         elif attack.access is Access.GRADIENTS:
             attack = replace(attack, eot=max(attack.eot, self.eot))
         self.outcomes[name] = self.bench.run(name, title, attack, chosen, **options)
@@ -116,15 +129,26 @@ class Campaign:
         if self.suite.rivals and self.guides:
             self._adaptive()
 
+    def on_parts(self, model: nn.Module) -> None:
+        """Through each classifier within a defence. The whole still gives the verdict."""
+        for title, part in parts_of(model).items():
+            how: Any = {"guide": part, "through": title, "key": {"part": title}}
+            self.run("part", "APGD on the margin", self.apgd(), **how)
+            if self.suite.rivals:
+                self.run("part", *self._aimed(), **how)
+
+    def _aimed(self) -> tuple[str, APGD]:
+        rivals = min(self.suite.rivals, self.bench.subject.classes - 1)
+        aimed = self.apgd(loss="targeted", restarts=rivals, steps=self.suite.short)
+        return f"APGD towards the {rivals} likeliest wrong classes", aimed
+
     def _adaptive(self) -> None:
         bench, suite = self.bench, self.suite
         domain: Any = bench.domain
-        rivals = min(suite.rivals, bench.subject.classes - 1)
         for guide in self.guides:
-            aimed = self.apgd(loss="targeted", restarts=rivals, steps=suite.short)
-            self.run("targeted", f"APGD towards the {rivals} likeliest wrong classes", aimed, guide=guide)
+            self.run("targeted", *self._aimed(), guide=guide)
         if bench.references and bench.standing.any():
-            self._match_logits(min(3, rivals))
+            self._match_logits(min(3, suite.rivals, bench.subject.classes - 1))
         if SMART.suits(domain):
             self.run("smart", "SMART within the threat", SMART(domain, threat=bench.threat, steps=4 * suite.short))
         if CIASA.suits(domain) and isinstance(bench.threat, Linf):  # its discriminator would only hold it back

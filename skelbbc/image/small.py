@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from skelbbc.core.small import Code, SmallNetwork
 
+_SIDE = 32  # of a class's pattern, at most
+
 
 def _layer(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.GELU())
@@ -20,8 +22,9 @@ class SmallImageNetwork(SmallNetwork):
         self.summary = nn.Sequential(_layer(middle, width, 2), _layer(width, width))
         self.head = nn.Linear(width, classes)
         if passing is not None:
-            self.passing = nn.Parameter(torch.full((channels, 1, 1), passing))
-            self.context = nn.Linear(width, middle)
+            self.passing, self.context = passing, nn.Linear(width, middle)
+            self.embeddings = nn.Parameter(torch.randn(classes, middle))
+            self.patterns = nn.Parameter(torch.zeros(classes, channels, *(min(side, _SIDE) for side in shape[1:])))
             last = nn.Conv2d(middle, 16 * channels, 3, 1, 1)
             self.decoder = nn.Sequential(_layer(middle, middle), last, nn.PixelShuffle(4))
             for weight in last.parameters():
@@ -29,9 +32,12 @@ class SmallImageNetwork(SmallNetwork):
 
     def encode(self, inputs: Tensor) -> Code:
         local = self.encoder((inputs - 0.5) / self.unit)
-        return Code(local, self.summary(local).mean((2, 3)))
+        pooled = self.summary(local).mean((2, 3))
+        return Code(local, pooled, self.head(pooled))
 
     def rewrite(self, inputs: Tensor, code: Code) -> Tensor:
-        change = self.decoder(code.local + self.context(code.pooled)[..., None, None])
-        change = self.unit * change[..., : inputs.shape[2], : inputs.shape[3]]
+        (height, width), context = inputs.shape[2:], self.context(code.pooled) + code.shares @ self.embeddings
+        decoded = self.decoder(code.local + context[..., None, None])[..., :height, :width]
+        pattern = (code.shares @ self.patterns.flatten(1)).unflatten(1, self.patterns.shape[1:])
+        change = self.unit * (decoded + nn.functional.interpolate(pattern, (height, width)))
         return (inputs + (self.passing - 1) * (inputs - 0.5) + change).clamp(0, 1)

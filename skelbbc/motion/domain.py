@@ -142,6 +142,9 @@ class MotionDomain(Domain):
         where = span(self.skeleton.walk.argsort(), width, 1)[..., None] * (draws[:, None, 3:] - 0.5).sign()
         return (when.to(clean)[..., None] * where.to(clean).flatten(1)[:, None, None]).view_as(clean)
 
+    def points(self, clean: Tensor) -> Tensor:
+        return presence(clean).sum((1, 2)) * clean.shape[3]
+
     def small_network(self, shape: torch.Size, classes: int, width: int, passing: float | None) -> SmallMotionNetwork:
         return SmallMotionNetwork(shape, classes, width, passing, self.unit)
 

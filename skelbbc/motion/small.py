@@ -36,8 +36,9 @@ class SmallMotionNetwork(SmallNetwork):
         )
         self.head = nn.Linear(width, classes)
         if passing is not None:
-            self.passing = nn.Parameter(torch.full(shape[2:], passing))
-            self.context = nn.Linear(width, width)
+            self.passing, self.context = passing, nn.Linear(width, width)
+            self.embeddings = nn.Parameter(torch.randn(classes, width))
+            self.patterns = nn.Parameter(torch.zeros(classes, _MOMENTS * channels))
             self.decoder = nn.Sequential(_layer(width, width, 3), last := nn.Conv1d(width, 2 * channels, 3, 1, 1))
             for weight in last.parameters():
                 nn.init.zeros_(weight)
@@ -61,12 +62,15 @@ class SmallMotionNetwork(SmallNetwork):
         both = torch.cat([poses, _MOVEMENT * (poses - shares * mean.flatten(3))], 3) / self.unit
         local = self.encoder(both.flatten(0, 1).mT).unflatten(0, (-1, inputs.shape[1]))
         seen = frames.flatten(2).clamp(max=1)
-        return Code(local, (local.mean(3) * seen).sum(1) / seen.sum(1).clamp(min=1))
+        pooled = (local.mean(3) * seen).sum(1) / seen.sum(1).clamp(min=1)
+        return Code(local, pooled, self.head(pooled))
 
     def rewrite(self, inputs: Tensor, code: Code) -> Tensor:
         present, centred = self._centred(inputs)
-        hidden = code.local + self.context(code.pooled)[:, None, :, None]
-        coarse = rearrange(self.decoder(hidden.flatten(0, 1)), "n (two c) t -> n (t two) c", two=2)
+        hidden = code.local + (self.context(code.pooled) + code.shares @ self.embeddings)[:, None, :, None]
+        decoded = self.decoder(hidden.flatten(0, 1))
+        coarse = rearrange(decoded, "(n m) (two c) t -> n m (t two) c", m=inputs.shape[1], two=2)
+        coarse = coarse + (code.shares @ self.patterns).unflatten(1, (1, _MOMENTS, -1))
         spreading = nn.functional.normalize(_hats(_MOMENTS, inputs.shape[2], inputs).T, 1, 1)
         change = self.unit * (spreading @ coarse).view_as(inputs)
         return (inputs + (self.passing - 1) * centred + change) * present

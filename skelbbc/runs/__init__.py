@@ -2,6 +2,7 @@
 
 from skelbbc.runs.adversaries import export_adversaries
 from skelbbc.runs.attacking import attack
+from skelbbc.runs.certifying import certify
 from skelbbc.runs.comparing import compare
 from skelbbc.runs.defending import defend
 from skelbbc.runs.demonstration import demo
@@ -18,6 +19,7 @@ from skelbbc.runs.training import resume, train
 __all__ = [
     "Run",
     "attack",
+    "certify",
     "compare",
     "defend",
     "demo",

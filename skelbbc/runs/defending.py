@@ -41,7 +41,8 @@ def fit_defense(run: Run, store: Store, name: str, plan: dict[str, Any], device:
 
     def fit() -> Fitted:
         with plugins.guarded(plan["kind"]), seeded(pick_device(device), seed, 2):
-            defended.fit(store.split("train"), store.split("val"), seed=seed, checkpoint=folder.checkpoint)
+            train = kinds.held(kind, plan["settings"], store.split("train"))
+            defended.fit(train, store.split("val"), seed=seed, checkpoint=folder.checkpoint)
             return defended.eval(), defended.weights(), getattr(defended, "summary", {})
 
     rejects = kind.rejects or _scores_itself(kind) or run.model(plan["parent"]).read().get("rejects", False)

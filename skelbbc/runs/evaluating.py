@@ -25,6 +25,7 @@ from skelbbc.evaluation.suites import Extra
 from skelbbc.image import ImageDomain
 from skelbbc.runs import choosing
 from skelbbc.runs.attacking import code_key, fast_path_key
+from skelbbc.runs.certifying import stored_certificates
 from skelbbc.runs.folder import VICTIM, ModelFolder, Run
 from skelbbc.runs.models import identity, load_model, pick_device, report
 from skelbbc.viz.report import Example, ImageExample, write_report
@@ -77,6 +78,7 @@ def evaluate(
         about: dict[str, Any] = {"suite": plan.name, "threat": threat.describe() | {"text": text}}
         about |= {"units": domain.units, "classes": classes}
         about |= {"verdict": verdict.sentences(found, text, VICTIM), "gates": checked}
+        about |= {"certificates": stored_certificates(run, on)}
         document = report(run, figures, **_job(seed, on), **about, passed=all(gate["passed"] for gate in checked))
 
         def write() -> dict[str, Any]:

@@ -24,6 +24,7 @@ from skelbbc.core.models import freeze, is_randomized
 from skelbbc.core.progress import log
 from skelbbc.core.rejection import Rejecting, acceptance
 from skelbbc.defenses import AAA, FlipDetection
+from skelbbc.defenses.post_train.base import WithSmallNetwork
 from skelbbc.runs.folder import VICTIM, Run
 from skelbbc.runs.models import load_model
 
@@ -58,8 +59,8 @@ def export(
     """Write the named model, or the newest, for `torch.export.load` (`pt2`) or as `onnx`.
 
     The file appears only if it gives the original's logits on test clips. Around a victim of your own it takes that
-    victim's input, and keeps its order of classes. With a stored threshold, and unless `reject` is off, it gives one
-    more logit, `rejected`, which is the largest for inputs below that threshold.
+    victim's input, and keeps its order of classes, unless a purifier or a guard needs the store's. With a stored
+    threshold, and unless `reject` is off, it gives one more logit, `rejected`, the largest for inputs below it.
     """
     suffix = Path(out or "").suffix.lower().lstrip(".")
     format = (format or (suffix if suffix in _WRITERS else "pt2")).lower()
@@ -134,10 +135,13 @@ def _standalone(model: nn.Module, run: Run) -> tuple[nn.Module, Tensor, Callable
         "steps": data["steps"],
         "joints": list(run.problem.joints),
     }
-    if own is None:
-        return model, torch.arange(len(data["classes"])), lambda batch: batch.inputs, about
-    if not own.has_gradients:
+    if own is not None and not own.has_gradients:
         raise UsageError(f"{own.name}: this victim is not an nn.Module, so there is nothing to export.")
+    reads_input = any(isinstance(part, WithSmallNetwork) for part in model.modules())  # which must be the store's
+    if own is not None and reads_input and own.interface.scores:
+        raise UsageError(f"{own.name}: it reads keypoint scores, which an export with this defence cannot pass on.")
+    if own is None or reads_input:
+        return model, torch.arange(len(data["classes"])), lambda batch: batch.inputs, about
 
     def feed(batch: Batch) -> Any:
         with beside(batch.extras):

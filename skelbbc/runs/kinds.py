@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from torch import nn
 from skelbbc.core import plugins
 from skelbbc.core.domain import Domain
 from skelbbc.core.errors import UsageError, choose
-from skelbbc.core.settings import changed, setting_types, values_of
+from skelbbc.core.examples import Examples
+from skelbbc.core.settings import changed, setting_types, validate, values_of
 from skelbbc.core.threats import THREATS
 from skelbbc.defenses import DEFENSES, Adversarial, Defense, Retraining
 from skelbbc.training import TrainingSettings
@@ -19,6 +21,7 @@ from skelbbc.training import TrainingSettings
 Kind = type[Defense] | type[Retraining]
 
 _THREAT = "norm", "eps", "reach"
+_SHARE = "train_share"  # a setting of every defence that has any: the share of the training split that it gets
 _FROZEN = dataclasses.dataclass(frozen=True, kw_only=True)
 
 
@@ -55,7 +58,33 @@ def find(name: str) -> Kind:
     return own
 
 
+@dataclasses.dataclass(frozen=True)
+class _Holding:
+    train_share: float = 1.0
+
+    def __post_init__(self) -> None:
+        validate(self, positive=(_SHARE,), shares=(_SHARE,))
+
+
+def _split(kind: Kind, settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, float]]:
+    """The defence's own settings, and its share of the data unless that is the whole."""
+    own = dict(settings)
+    given = {_SHARE: own.pop(_SHARE)} if _SHARE in own and _SHARE not in _own_names(kind) else {}
+    share = changed(_Holding(), given).train_share
+    return own, {_SHARE: share} if share < 1 else {}
+
+
+def held(kind: Kind, values: Mapping[str, Any], train: Examples) -> Examples:
+    """The training examples that a defence with these values gets: class-balanced, and the same for every seed."""
+    return train.limit(math.ceil(_split(kind, values)[1].get(_SHARE, 1) * len(train)))
+
+
 def setting_names(kind: Kind) -> dict[str, Any]:
+    own = _own_names(kind)
+    return {_SHARE: float} | own if own else {}
+
+
+def _own_names(kind: Kind) -> dict[str, Any]:
     if issubclass(kind, Defense):
         return setting_types(kind.Settings) if kind.Settings else {}
     threat = dict.fromkeys(_THREAT * issubclass(kind, Adversarial), str)
@@ -81,12 +110,13 @@ def defense_values(kind: type[Defense], recipe: str, settings: Mapping[str, obje
     if kind.Settings is None:
         return {}
     base = kind.Settings.recipe(recipe) if hasattr(kind.Settings, "recipe") else kind.Settings()
-    return values_of(changed(base, settings))
+    own, share = _split(kind, settings)
+    return values_of(changed(base, own)) | share
 
 
 def build_defense(kind: type[Defense], victim: nn.Module, domain: Domain, values: Mapping[str, Any]) -> Defense:
     """A constructor takes the victim, and may take the domain, and then its `Settings`."""
-    arguments: Any = (domain, kind.Settings(**values)) if kind.Settings else (domain,)
+    arguments: Any = (domain, kind.Settings(**_split(kind, values)[0])) if kind.Settings else (domain,)
     wants_domain = kind.Settings or "domain" in inspect.signature(kind).parameters
     return kind(victim, *arguments) if wants_domain else kind(victim)
 
@@ -95,7 +125,7 @@ def retraining_values(
     kind: type[Retraining], domain: Domain, usual: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`usual` are the victim's training settings."""
-    changes, threat = dict(settings), {}
+    (changes, share), threat = _split(kind, settings), {}
     if issubclass(kind, Adversarial):
         threat["threat"] = domain.threat(
             changes.pop("norm", "linf"), changes.pop("eps", None), changes.pop("reach", None)
@@ -106,7 +136,7 @@ def retraining_values(
         changed(TrainingSettings(**usual), {**kind.training, **changes}),
     )
     described = {key: value.describe() for key, value in threat.items()}
-    return {"training": values_of(training), "method": values_of(method), **described}
+    return {"training": values_of(training), "method": values_of(method), **described, **share}
 
 
 def check_values(name: str, domain: Domain, recipe: str, settings: Mapping[str, Any]) -> None:

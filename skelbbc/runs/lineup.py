@@ -18,7 +18,7 @@ from skelbbc.core.files import digest
 from skelbbc.core.models import FastPath, fast_path_settings
 from skelbbc.core.settings import changed, setting_types
 from skelbbc.datasets import Store
-from skelbbc.defenses import DEFENSES, Retraining
+from skelbbc.defenses import DEFENSES, Control, Guard, Retraining
 from skelbbc.runs import kinds, victims
 from skelbbc.runs.folder import ROOT, VICTIM, Run, check_name
 from skelbbc.training import TrainingSettings
@@ -32,6 +32,7 @@ _STACKED = {"noise": "bbc+noise", "flip": "bbc+flip", "jem": "jem+bbc"}
 GROUPS = {
     "all": tuple(_STACKED.get(kind, kind) for kind in DEFENSES),
     "baselines": tuple(name for name, kind in DEFENSES.items() if issubclass(kind, Retraining) and name != "jem"),
+    "post-train": ("bbc", "purifier", "guard"),
     "ablations": ("bbc", *(f"bbc,{change}" for change in _ABLATIONS)),
 }
 _MOST_SEEDS = 100
@@ -64,7 +65,7 @@ def _name(text: str, settings: Mapping[str, Any]) -> str:
 
 
 def parse_entries(words: Sequence[str]) -> list[Entry]:
-    """`trades`, `bbc,heads=1,name=one`, `bbc,trades`, or a group."""
+    """`trades`, `bbc,heads=1,name=one`, `bbc,trades`, or a group. A guard brings its control along."""
     entries: dict[str, Entry] = {}
     parts = (part for word in words for part in re.split(r",(?=[^=,]*[A-Za-z][^=,]*(?:,|$))", word.strip(",")))
     for word in (each for part in parts for each in GROUPS.get(part, [part])):
@@ -77,6 +78,10 @@ def parse_entries(words: Sequence[str]) -> list[Entry]:
             raise UsageError(f"{text} cannot be named '{name}', as that is a model that it needs.")
         if entries.setdefault(name, entry := Entry(text, name, own)) != entry:
             raise UsageError(f"Two rows would be named '{name}'. Tell them apart, as in {text},name=other.")
+    for entry in [entry for entry in entries.values() if entry.text == Guard.kind]:
+        own = {key: value for key, value in entry.own.items() if key in kinds.setting_names(Control)}
+        if not any((each.text, each.own) == (Control.kind, own) for each in entries.values()):
+            entries.setdefault(name := _name(Control.kind, own), Entry(Control.kind, name, own))
     return [entry for entry in entries.values() if entry != Entry(VICTIM, VICTIM)]
 
 

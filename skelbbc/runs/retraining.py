@@ -58,7 +58,7 @@ def retrain(
                 network = method.network(model, another).to(chosen)
             smaller = partial(another, _SMALLER.get(run.job["size"], run.job["size"]))
             how = {"seed": seed, "checkpoint": folder.checkpoint}
-            outcome = method.train(network, smaller, store.split("train"), training, **how)
+            outcome = method.train(network, smaller, kinds.held(kind, values, store.split("train")), training, **how)
             signature = victims.signature(network, problem) if factory.is_own(run.classifier) else None
             notes = {"steps": outcome.steps, "signature": signature, "plain": network is model}
             return method.deployed(network).eval(), (kept if network is model else network).state_dict(), notes

@@ -12,7 +12,7 @@ import jinja2
 from skelbbc import __version__
 from skelbbc.core.files import atomic
 from skelbbc.motion.skeleton import Skeleton
-from skelbbc.viz import tables
+from skelbbc.viz import certificates, tables
 from skelbbc.viz.report import plots
 from skelbbc.viz.report.examples import Example, Fooled, packed
 from skelbbc.viz.report.gallery import ImageExample, exhibit
@@ -29,17 +29,16 @@ def write_report(
     """
     clips = [example for example in examples if isinstance(example, Example)]
     exhibits = [exhibit(example) for example in examples if isinstance(example, ImageExample)]
-    style = _asset("report.css")
-    script = _asset("print.js") + (_asset("viewer.js") if clips else "")
-    policy = f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; base-uri 'none'"
-    policy += "; img-src data:" * bool(exhibits)
     unit, factor = display_unit(document)
-    page = _templates().get_template("page.html")
-    text = page.render(
-        document=document,
-        models=document["models"],
-        scope=tables.scope(document),
-        words=words(document),
+    return _write(
+        path,
+        document,
+        script=_asset("viewer.js") if clips else "",
+        sources="; img-src data:" * bool(exhibits),
+        subject="Robustness",
+        facts={"Threat": document["threat"]["text"], "Suite": document["suite"]},
+        parts=("summary", "certificates", "details", "viewer", "gallery"),
+        certified={**document, "models": document.get("certificates", {})},
         unit=unit_suffix(document),
         factor=factor,
         curves=plots.curves(document),
@@ -48,10 +47,28 @@ def write_report(
         examples=clips,
         exhibits=exhibits,
         clips=packed(clips, skeleton) | {"unit": unit, "factor": factor},
+    )
+
+
+def write_certificate_report(path: str | Path, document: Document) -> Path:
+    """The section on certificates alone, from the document of `certify`."""
+    return _write(path, document, subject="Certification", facts={}, parts=("certificates",), certified=document)
+
+
+def _write(path: str | Path, document: Document, script: str = "", sources: str = "", **content: object) -> Path:
+    style, script = _asset("report.css"), _asset("print.js") + script
+    policy = f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; base-uri 'none'{sources}"
+    page = _templates().get_template("page.html")
+    text = page.render(
+        document=document,
+        models=document["models"],
+        scope=tables.scope(document),
+        words=words(document),
         policy=f"{policy}; form-action 'none'",
         style=style,
         script=script,
         version=__version__,
+        **content,
     )
     with atomic(Path(path)) as partial:
         partial.write_bytes(text.encode(errors="replace"))
@@ -69,6 +86,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters |= {each.__name__: each for each in (tables.percent, tables.span, tables.rounded, tables.alarms)}
     templates.filters |= {"across": _across, "thousands": "{:,}".format}
+    templates.filters |= {"certificate_summary": certificates.summary, "certified_accuracy": plots.certified_accuracy}
     return templates
 
 

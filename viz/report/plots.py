@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from skelbbc.viz.tables import Document, percent
-from skelbbc.viz.words import display_unit
+from skelbbc.viz.words import display_unit, radius_unit
 
 Ticks = list[tuple[float, str]]
 
@@ -62,6 +62,14 @@ def curves(document: Document) -> list[Plot]:
     return [plot for plot in plots if plot]
 
 
+def certified_accuracy(document: Document) -> Plot | None:
+    """From a document whose models hold certificates."""
+    measure, factor, suffix = radius_unit(document)
+    models = {name: {"curves": {"radius": model["curve"]}} for name, model in document["models"].items()}
+    label = f"Radius, as an {measure}" + f" ({suffix.strip()})" * bool(suffix)
+    return _curve({"models": models}, "radius", "Certified accuracy", label, factor, counts=False)
+
+
 def histogram(document: Document) -> Plot | None:
     """The sizes of the input gradient's coordinates, an outline for each model."""
     found = {name: model["gradients"] for name, model in document["models"].items() if model["gradients"]}
@@ -90,7 +98,13 @@ def histogram(document: Document) -> Plot | None:
 
 
 def _curve(
-    document: Document, kind: str, title: str, label: str, factor: float = 1.0, budget: float | None = None
+    document: Document,
+    kind: str,
+    title: str,
+    label: str,
+    factor: float = 1.0,
+    budget: float | None = None,
+    counts: bool = True,
 ) -> Plot | None:
     found = {}
     for name, model in document["models"].items():
@@ -104,7 +118,7 @@ def _curve(
     if budget:
         axis = _Axis(end, 10 ** math.floor(math.log10(budget) - 0.3) if end > 12 * budget else None)
     else:
-        axis = _Axis(max(end, 5), 1 if end > 200 else None)
+        axis = _Axis(max(end, 5), 1 if end > 200 else None) if counts else _Axis(end)
     return Plot(
         title,
         label + (", logarithmic" if axis.knee else ""),

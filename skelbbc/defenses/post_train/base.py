@@ -23,13 +23,13 @@ from skelbbc.training.loop import seeded
 from skelbbc.training.supervised import CrossEntropy
 
 _SAMPLE = 128  # examples, for a network's statistics
-_FEWEST_EPOCHS, _MOST_EPOCHS = 10, 600
+_FEWEST_EPOCHS, _MOST_EPOCHS = 10, 1000
 
 
 @dataclass(frozen=True, kw_only=True)
 class SmallSettings:
     width: int = 96
-    epochs: int | None = None  # None: as many as make `updates`, from 10 to 600
+    epochs: int | None = None  # None: as many as make `updates`, from 10 to 1000
     updates: int = 2400
     batch_size: int = 32
     lr: float = 0.005
@@ -39,7 +39,7 @@ class SmallSettings:
 
     def __post_init__(self) -> None:
         positive = "width", "epochs", "updates", "batch_size", "lr", "attack_steps", "overshoot", "draws", "sharpness"
-        validate(self, positive=positive, shares=("label_smoothing", "alone", "passing", "weight"))
+        validate(self, positive=(*positive, "decoding"), shares=("label_smoothing", "decoding", "passing", "weight"))
 
     def training(self, examples: int) -> TrainingSettings:
         enough = math.ceil(self.updates / math.ceil(examples / self.batch_size))

@@ -1,6 +1,5 @@
 """Training a small network on adversaries, with the loss of TRADES."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,23 +35,11 @@ class RobustSettings(SmallSettings):
 
 class RobustObjective(SmallObjective):
     def example_losses(self, model: nn.Module, batch: Batch) -> Tensor:
-        targets = self.targets(batch)
-        moved = self.adversaries(model, model, batch.inputs, targets)
-        return self.trades(model(torch.cat([batch.inputs, moved])), targets)
-
-    def adversaries(self, model: nn.Module, logits: Callable[[Tensor], Tensor], inputs: Tensor, aims: Tensor) -> Tensor:
-        """Against `logits`, with `model` in eval mode."""
         defense: Any = self.defense
-        model.eval()
-        moved: Tensor = defense.attack.perturb(
-            logits, inputs, aims if aims.ndim == 1 else aims.argmax(1), Streams.fresh(inputs)
-        )
-        model.train()
-        return moved
-
-    def trades(self, both: Tensor, targets: Tensor) -> Tensor:
-        """From the logits of the clean inputs, followed by those of their adversaries."""
-        clean, attacked = both.chunk(2)
+        inputs, targets = batch.inputs, self.targets(batch)
+        labels = targets if targets.ndim == 1 else targets.argmax(1)
+        moved = defense.attack.perturb(model.eval(), inputs, labels, Streams.fresh(inputs))
+        clean, attacked = model.train()(torch.cat([inputs, moved])).chunk(2)
         loss: Tensor = self.cross_entropy(clean, targets) + self.own.beta * divergence(clean, attacked)
         return loss
 

@@ -1,0 +1,59 @@
+"""Teaching a small network to rewrite inputs, so that the victim reads in them what the network has seen."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from skelbbc.core.examples import Batch
+from skelbbc.core.norms import per_example
+from skelbbc.defenses.post_train.base import SmallObjective
+
+_BLEND = 0.6  # the most that another example is mixed in
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewritingSettings:
+    updates: int = 3000
+    decoding: float = 0.2  # the share of training that is the decoder's
+    passing: float = 0.0  # the share of the input that reaches the victim as it is
+    fidelity: float = 1.0  # the weight of the mean squared distance from the clean input, in the domain's units
+
+
+class Rewriting(SmallObjective):
+    """The encoder learns the classes, and is then frozen; the victim's large gradients would undo its robustness.
+
+    The decoder learns to restore clean inputs. In the second half of its time it also learns to make the victim agree
+    with the encoder, on blends of two examples, which lie near the boundaries. Only those steps run the victim.
+    """
+
+    def encoder_losses(self, model: nn.Module, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def spoiled(self, inputs: Tensor) -> Tensor:
+        """What the decoder has to undo."""
+        raise NotImplementedError
+
+    def _stage(self) -> tuple[bool, float]:
+        """Whether the decoder's stage has begun, and the share of the present stage that is done."""
+        first = int((1 - self.own.decoding) * self.steps)
+        return (True, (self.step - first) / (self.steps - first)) if self.step >= first else (False, self.step / first)
+
+    def rate(self, planned: float) -> float:
+        decoding, done = self._stage()
+        return float(self.settings.lr * min(1, 2 - 2 * done) if decoding else self.settings.rate(done))
+
+    def example_losses(self, model: Any, batch: Batch) -> Tensor:
+        decoding, done = self._stage()
+        if not decoding:
+            return self.encoder_losses(model, batch)
+        shares = per_example(_BLEND * torch.rand_like(batch.labels, dtype=batch.inputs.dtype), batch.inputs)
+        clean = self.domain.constrain(batch.inputs.lerp(batch.inputs.roll(1, 0), shares), batch.inputs)
+        with torch.no_grad():
+            code = model.eval().encode(spoiled := self.spoiled(clean))
+        rewritten = model.train().rewrite(spoiled, code)
+        loss: Tensor = self.own.fidelity * (rewritten - clean).square().flatten(1).mean(1) / self.domain.unit**2
+        if done < 0.5 and self.step + 1 < self.steps:
+            return loss
+        return loss + nn.functional.cross_entropy(self.victim(rewritten), code.logits.argmax(1), reduction="none")

@@ -1,0 +1,122 @@
+"""Certifying the models of a run, and keeping their certificates."""
+
+import json
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from skelbbc.attacks.engine import BATCH_SIZE
+from skelbbc.core import parallel
+from skelbbc.core.errors import UsageError
+from skelbbc.core.examples import Examples
+from skelbbc.core.files import Format, digest, locked
+from skelbbc.datasets import Store
+from skelbbc.defenses import Denoised
+from skelbbc.defenses.draws import deviation
+from skelbbc.evaluation import certificates
+from skelbbc.runs import choosing
+from skelbbc.runs.defending import defend
+from skelbbc.runs.folder import VICTIM, ModelFolder, Run
+from skelbbc.runs.models import identity, load_model, pick_device, report
+from skelbbc.viz.certificates import write_certificates
+from skelbbc.viz.report import write_certificate_report
+
+FORMAT = Format("certificates", 1)
+_FOLDER = "certificates"
+
+
+def certify(
+    *,
+    run: Run | str | Path | None = None,
+    models: tuple[str, ...] = (),
+    sigma: str | None = None,
+    settings: Mapping[str, object] | None = None,
+    draws: int = certificates.DRAWS,
+    confidence: float = certificates.CONFIDENCE,
+    eps: str | None = None,
+    on: str = "test",
+    limit: int | None = None,
+    out: str | Path | None = None,
+    data: str | Path | None = None,
+    seed: int = 0,
+    batch_size: int = BATCH_SIZE,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Prove a radius for each example, and write `certificates.html` and `.csv`. The same call resumes.
+
+    A named model that votes over noise is certified as it is. Any other, and by default the victim, first gets a
+    denoiser for `sigma` and `settings`, which the run keeps as a model.
+    """
+    certificates.check_counts(draws, confidence)
+    run = Run.open(run)
+    target = run.path if out is None else Path(out).expanduser()
+    if any(folder.is_file() for folder in (target, *target.parents)):
+        raise UsageError(f"{target}: --out must be a folder.")
+    with parallel.joined(pick_device(device)):
+        store, given = run.shared_data(data), dict(settings or {}) | ({"sigma": sigma} if sigma else {})
+        budget, examples = store.domain.threat("linf", eps).eps, choosing.pick_examples(run, store, on, limit)
+        how: Any = {"data": data, "seed": seed, "device": device}
+        folders = [_voting(run, folder, given, **how) for folder in run.models(models or (VICTIM,))]
+        job = {"draws": draws, "confidence": confidence, "seed": seed, "split": on, "budget": budget}
+        found = {each.name: _certified(run, each, store, examples, job, batch_size, device) for each in folders}
+        about = {"units": store.domain.units, "classes": list(store.description.classes), "seed": seed, "split": on}
+        document = report(run, found, **about)
+
+        def write() -> dict[str, Any]:
+            page = write_certificate_report(target / "certificates.html", document)
+            table = write_certificates(target / "certificates.csv", document)
+            return document | {"files": {"report": str(page), "csv": str(table)}}
+
+        return parallel.lead(write)
+
+
+def _voting(run: Run, folder: ModelFolder, settings: dict[str, Any], **how: Any) -> ModelFolder:
+    """The model itself if it has a certificate, or else a denoiser in front of it."""
+    if certificates.can_certify(load_model(run, folder.name)):
+        if settings:
+            raise UsageError(f"{folder.path}: its noise is fixed, so --sigma and --set do not apply. Omit --model.")
+        return folder
+    domain, name = run.problem.domain, Denoised.kind if folder.name == VICTIM else f"{folder.name}+{Denoised.kind}"
+    if "sigma" in settings:
+        size = domain.format_size(deviation(domain, str(settings["sigma"]), domain.unit))
+        name += "-" + size.replace(" ", "").replace("/", "-")
+    if settings or not parallel.lead(lambda: run.model(name).finished):
+        defend(Denoised.kind, run=run, name=name, model=folder.name, settings=settings, **how)
+    return run.model(name)
+
+
+def _certified(
+    run: Run, folder: ModelFolder, store: Store, examples: Examples, job: dict[str, Any], batch_size: int, device: str
+) -> dict[str, Any]:
+    model: Any = load_model(run, folder.name, device)
+    key = job | {"model": digest(identity(run, folder)), "clips": [store.fingerprint, digest(examples.ids.tolist())]}
+    path, domain = folder.path / _FOLDER / f"{digest(key)}.json", store.domain
+    with ExitStack() as held:
+        parallel.lead(lambda: held.enter_context(locked(path.parent)))
+        if not parallel.lead(path.exists):
+            how: Any = {name: job[name] for name in ("draws", "confidence", "seed")}
+            how |= {"checkpoint": path.with_suffix(".pt"), "title": f"Certifying {folder.name}"}
+            found = certificates.certify(model, examples, batch_size=batch_size, **how)
+            figures = key | certificates.summarize_certificates(found, examples.ids.tolist(), job["budget"])
+            figures |= {"sigma": model.sigma, "sigma_text": domain.format_size(model.sigma)}
+            figures |= {"threat": f"L∞ {domain.format_size(job['budget'])}", "finished": time.time()}
+            parallel.lead(lambda: FORMAT.write_json(path, json.loads(json.dumps(figures))))
+        parallel.lead(lambda: path.with_suffix(".pt").unlink(missing_ok=True))
+    return parallel.lead(lambda: _read(path))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return FORMAT.read_json(path, ("model", "split", "finished", "curve", "examples"), "Delete it, and certify again.")
+
+
+def stored_certificates(run: Run, split: str) -> dict[str, dict[str, Any]]:
+    """The newest of each model that has any on this split, without their rows."""
+    newest = {}
+    for folder in run.all_models():
+        found = sorted(map(_read, folder.path.glob(f"{_FOLDER}/*.json")), key=lambda each: each["finished"])
+        for each in found:
+            if each["split"] == split and folder.finished and each["model"] == digest(identity(run, folder)):
+                newest[folder.name] = {name: value for name, value in each.items() if name != "examples"}
+    return newest
