@@ -7,6 +7,7 @@ import argparse
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 import workloads
@@ -115,6 +116,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a count, such as heads=1")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread of a machine that has other work")
     parser.add_argument("--no-compile", action="store_true")
     parser.add_argument("--profile", action="store_true", help="also list our costliest operations")
     options = parser.parse_args(arguments)
@@ -124,18 +126,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print(
         f"An iteration on synthetic clips: {settings.heads} heads, batch {settings.batch_size}, "
         f"{settings.negative_steps} + {settings.adversary_steps} SGLD and {settings.sghmc_steps} SGHMC steps, "
-        f"median of {options.repeats}\n"
+        f"median of {options.repeats}{', in CPU time' * options.cpu_time}\n"
     )
-    print("| Victim | Clips | Plain (ms) | Ours (ms) | Ratio |\n" + "|---" * 5 + "|")
+    print("| Victim | Clips | Plain (ms) | Ours (ms) | Ratio | Shared chains (ms) | Ratio |\n" + "|---" * 7 + "|")
     for backbone, size, persons in itertools.product(options.backbone, options.size, options.persons):
         examples = workloads.clips(settings.heads * settings.batch_size, persons)
         victim = workloads.untrained(backbone, size, examples, device)
         with fast_path(compile=not options.no_compile):
             steps = [baseline(victim, examples, settings, device)]
-            steps += [ours(victim, examples, settings, device)]
+            steps += [ours(victim, examples, replace(settings, shared_chains=each), device) for each in (False, True)]
         if device.type == "cuda":  # the first calls compile kernels and choose algorithms
             race(steps, 2, device)
-        plain, *others = race(steps, options.repeats, device)
+        plain, *others = race(steps, options.repeats, device, options.cpu_time)
         cells = " | ".join(f"{taken:.0f} | {plain / taken:.2f}" for taken in others)
         print(f"| {size} {backbone} | {MIXES[persons]} | {plain:.0f} | {cells} |", flush=True)
         for step in steps[1:] * options.profile:

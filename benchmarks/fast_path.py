@@ -48,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--profile", action="store_true", help="also list the fast path's costliest operations")
     options = parser.parse_args(arguments)
     square = torch.randn(2048, 2048, device=options.device)
-    peak = 2 * len(square) ** 3 / race([lambda: square @ square], 9, options.device)[0]
+    peak = 2 * len(square) ** 3 / race([lambda: square @ square], 2 * options.repeats - 1, options.device)[0]
 
     print(f"{hardware(options.device)}, torch {torch.__version__}; a large product runs at {peak / 1e6:.0f} GFLOP/s")
     print(f"Size {options.size}, {options.batch_size} synthetic clips of 60 frames and 2 slots, ", end="")

@@ -19,14 +19,17 @@ def clock(device: torch.device = CPU) -> float:
     return time.perf_counter()
 
 
-def race(steps: Sequence[Callable[[], object]], repeats: int, device: torch.device = CPU) -> list[float]:
+def race(
+    steps: Sequence[Callable[[], object]], repeats: int, device: torch.device = CPU, cpu_time: bool = False
+) -> list[float]:
     """Median milliseconds of each step. They take turns, so that both meet the same load on the machine."""
+    now = time.process_time if cpu_time else lambda: clock(device)
     times: list[list[float]] = [[] for _ in steps]
     for _ in range(repeats):
         for step, record in zip(steps, times, strict=True):
-            start = clock(device)
+            start = now()
             step()
-            record.append(1000 * (clock(device) - start))
+            record.append(1000 * (now() - start))
     return [statistics.median(record) for record in times]
 
 

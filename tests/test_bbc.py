@@ -1,18 +1,25 @@
+import contextlib
 import copy
 import dataclasses
+import itertools
 import signal
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from skelbbc import classifiers
 from skelbbc.classifiers import STGCN
 from skelbbc.core.errors import UsageError
-from skelbbc.core.examples import TensorExamples
-from skelbbc.core.models import accuracy, freeze
+from skelbbc.core.examples import Batch, TensorExamples
+from skelbbc.core.models import accuracy, fast_path, freeze
+from skelbbc.core.sghmc import SGHMC
 from skelbbc.defenses import BBC, BBCSettings
+from skelbbc.defenses.bbc.chains import Sampler
 from skelbbc.defenses.bbc.heads import Heads
 from skelbbc.defenses.bbc.objective import BBCObjective
+from skelbbc.defenses.bbc.passes import Passes
 
 QUICK = {"iterations": 3, "heads": 2, "batch_size": 6, "negative_steps": 2, "adversary_steps": 2, "sghmc_steps": 4}
 
@@ -148,6 +155,7 @@ OPTIONS = {
     "negative_weight": 0,
     "adversary_weight": 0,
     "follow": "ensemble",
+    "shared_chains": not BBCSettings().shares_chains,
     "negative_term": "logsumexp",
     "negative_steps": 0,
     "negative_rate": 0.001,
@@ -206,7 +214,9 @@ def test_the_penalty_keeps_the_unbounded_terms_from_running_away(domain, victim,
 
 def test_fitting_resumes_exactly_and_keeps_to_its_batch_size(domain, victim, examples, tmp_path):
     def fit(**options):
-        return BBC(victim, domain, BBCSettings(**QUICK)).fit(examples, examples, **options).weights()
+        return (
+            BBC(victim, domain, BBCSettings(**QUICK, shared_chains=False)).fit(examples, examples, **options).weights()
+        )
 
     def watch(_, given):
         sizes.append(len(given[0]))
@@ -221,6 +231,165 @@ def test_fitting_resumes_exactly_and_keeps_to_its_batch_size(domain, victim, exa
     torch.testing.assert_close(fit(checkpoint=tmp_path / "state"), expected, atol=0, rtol=0)
     assert max(sizes) == 6
     assert not torch.equal(fit(seed=1)["first"], expected["first"])
+
+
+@pytest.mark.parametrize("recipe", ["paper", "authors"])
+def test_with_one_head_shared_chains_are_its_own(domain, victim, examples, recipe):
+    own, shared = (
+        BBC(victim, domain, BBCSettings.recipe(recipe, **QUICK | {"heads": 1, "shared_chains": each})).fit(examples)
+        for each in (False, True)
+    )
+    torch.testing.assert_close(shared.weights(), own.weights(), atol=0, rtol=0)
+    assert (own.summary["shared_chains"], shared.summary["shared_chains"]) == (False, True)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_an_iteration_is_that_of_plain_chains_run_one_by_one(domain, victim, examples, monkeypatch, shared):
+    """Without noise. Each chain follows its head, and each head learns from its own or from all."""
+    monkeypatch.setattr(type(domain), "noise", lambda _, like: -like)
+    still = {"augment": False, "negative_noise": 0, "adversary_noise": 0, "start_radius": 0, "restart": 1}
+    steps = {"max_drift": 1e9, "negative_steps": 3, "negative_rate": 0.5, "adversary_steps": 2, "adversary_rate": 0.3}
+    objective = objective_for(victim, domain, batch_size=4, shared_chains=shared, distance_weight=5, **still | steps)
+    objective.heads.load_state_dict(weights := random_weights())
+    victim, batch = freeze(victim), examples.batch(range(20))
+
+    def end(row, negative):
+        clean, label = batch.inputs[row, None], batch.labels[row]
+        point, (count, rate) = (-clean, (3, 0.5)) if negative else (clean, (2, 0.3))
+        for _ in range(count):
+            logits = head_logits(weights, row // 4, victim(point := point.detach().requires_grad_()), "paper")[0]
+            density = logits.logsumexp(0) if negative else logits[label] - 5 * domain.distance(clean)(point)[0]
+            point = point + rate * torch.autograd.grad(density, point)[0] * (clean != 0)
+        return victim(point)[0].detach()
+
+    rows = torch.tensor([[0, 5, 10, 15]] * 5) if shared else torch.arange(20).view(5, 4)
+    ends = [torch.stack([end(row, kind) for row in rows.flatten()]).view(5, 4, 3) for kind in (True, False)]
+    outputs = ((logits, logits) for logits in (victim(batch.inputs).view(5, 4, 3), *ends))
+    expected = objective.loss(batch.labels.view(5, 4), *outputs, batch.labels[rows])
+
+    torch.testing.assert_close(next(objective.losses(objective.heads, batch)), expected)
+    assert not torch.equal(batch.labels[rows[1]], batch.labels[4:8]) or not shared
+
+
+@pytest.mark.parametrize("began", [False, True])
+def test_a_resumed_job_keeps_its_chains_when_the_default_changes(
+    domain, victim, examples, tmp_path, monkeypatch, began
+):
+    def fit(default, **options):
+        monkeypatch.setattr("skelbbc.defenses.bbc.settings.SHARED_CHAINS", default)
+        return BBC(victim, domain, BBCSettings(**QUICK)).fit(examples, **options).weights()
+
+    def watch(*_):
+        if next(calls) == 3:
+            signal.raise_signal(signal.SIGINT)
+
+    expected, calls = fit(began), itertools.count()
+    victim.register_forward_pre_hook(watch)
+    with pytest.raises(KeyboardInterrupt):
+        fit(began, checkpoint=tmp_path / "state")
+
+    torch.testing.assert_close(fit(not began, checkpoint=tmp_path / "state"), expected, atol=0, rtol=0)
+    assert not torch.equal(fit(not began)["first"], expected["first"])
+
+
+def first_loss(victim, domain, batch, grow, **changes):
+    torch.manual_seed(0)
+    objective = objective_for(victim, domain, **QUICK | {"shared_chains": False} | changes)
+    objective.passes = Passes(6, grow)
+    return next(objective.losses(objective.heads, batch))
+
+
+@pytest.mark.parametrize(("room", "largest"), [(99, 24), (13, 12), (7, 6)])
+def test_on_a_gpu_passes_are_as_large_as_fit_and_change_nothing(domain, victim, examples, room, largest):
+    def watch(_, given):
+        if len(given[0]) > room:
+            raise torch.OutOfMemoryError
+        sizes.append(len(given[0]))
+
+    batch, sizes = examples.batch(range(12)), []
+    expected = first_loss(victim, domain, batch, grow=False)
+    victim.register_forward_pre_hook(watch)
+
+    torch.testing.assert_close(first_loss(victim, domain, batch, grow=True), expected)
+    assert max(sizes) == largest
+    room = 5
+    with pytest.raises(torch.OutOfMemoryError):
+        first_loss(victim, domain, batch, grow=True)
+
+
+@pytest.mark.parametrize("name", ["stgcn", "sgn"])
+def test_chains_that_know_who_is_present_follow_the_plain_victim(domain, clips, name):
+    victim = classifiers.create(name, domain.skeleton, 3, size="tiny").double()
+    for module in victim.modules():
+        module.momentum = 1.0
+    victim(clips := clips[torch.randperm(24)[:12]].double())
+    ends = []
+    for enabled in (True, False):
+        torch.manual_seed(0)
+        with fast_path(enabled=enabled):
+            objective = objective_for(victim, domain, batch_size=4, adversary_steps=3, adversary_rate=1e-3)
+        objective.heads.double()
+        ends.append(objective.sample_adversaries(1, clips, torch.zeros(12, dtype=torch.long)))
+    torch.testing.assert_close(*ends, atol=1e-10, rtol=0)
+
+
+class HostWork(TorchDispatchMode):
+    """Refuses the operations for which a host would wait for its GPU."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert function.overloadpacket.__name__ not in ("nonzero", "_local_scalar_dense", "masked_select", "equal")
+        return function(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def no_waiting(device):
+    if device == "cpu":
+        with HostWork():
+            yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("name", classifiers.CLASSIFIERS)
+def test_sampler_steps_never_make_the_host_wait(domain, clips, monkeypatch, name, shared, device):
+    """But for a chain's first, which finds out who is present."""
+    stepper, watched = Sampler.stepper, []
+
+    def watching(self, kinds):
+        step, numbers = stepper(self, kinds), itertools.count()
+
+        def strict(points):
+            watched.append(later := next(numbers) > 0)
+            with no_waiting(device) if later else contextlib.nullcontext():
+                return step(points)
+
+        return strict
+
+    monkeypatch.setattr(Sampler, "stepper", watching)
+    settings = BBCSettings(**QUICK | {"shared_chains": shared})
+    victim, heads = classifiers.create(name, domain.skeleton, 3, size="tiny"), Heads(3, 3, settings).to(device)
+    with fast_path(compile=False):
+        objective = BBC(victim.to(device), domain, settings).objective(heads, 50)
+    batch = Batch(clips[torch.randperm(24)[:12]], torch.arange(12) % 3).to(torch.device(device))
+    sampler, before = SGHMC(heads.parameters(), lr=0.01, burn_in=2), heads.first.detach().clone()
+
+    losses = objective.losses(heads, batch)
+    first = next(losses)
+    with no_waiting(device):
+        for loss in itertools.chain([first], losses):
+            sampler.zero_grad()
+            loss.backward()
+            sampler.step()
+
+    assert watched == [False, True]
+    assert heads.first.isfinite().all()
+    assert not torch.equal(heads.first, before)
 
 
 def test_misuse_is_explained(domain, victim, examples):

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from skelbbc import classifiers
 from skelbbc.classifiers.folded import fourier
+from skelbbc.classifiers.folded.mixing import Mixing
 from skelbbc.classifiers.folded.network import compiled
 from skelbbc.classifiers.views import fixed_views, random_view
 from skelbbc.core.errors import DataError, UsageError
@@ -105,6 +106,20 @@ def test_any_tree_and_shape_works_folded_too_and_batch_mates_do_not_matter(domai
     assert gradient[present].any((1, 2)).all()
     assert_close(fast_logits, logits)
     assert_close(fast_gradient[present], gradient[present])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(("share", "channels"), [(0.04, 16), (0.04, 3), (1, 16)])
+def test_mixing_is_a_product_with_the_graph_for_any_number_of_poses(share, channels, device):
+    graph = (torch.randn(75, 25) * (torch.rand(75, 25) < share)).double().to(device)
+    mixing = Mixing(graph)
+    assert mixing.sparse == (share < 1)
+    for poses in (3, 7, 2):
+        nodes = torch.randn(poses, 25, channels, dtype=torch.float64, device=device, requires_grad=True)
+        found, expected = mixing(nodes), torch.einsum("wv,nvc->nwc", graph, nodes)
+        upstream = torch.randn_like(found)
+        assert_close(found, expected)
+        assert_close(*(torch.autograd.grad(each, nodes, upstream) for each in (found, expected)))
 
 
 @given(frames=st.integers(1, 40), stride=st.integers(1, 3), reach=st.integers(1, 4))

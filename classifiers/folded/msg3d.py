@@ -7,18 +7,19 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from skelbbc.classifiers.folded.layers import Constants, Map, Skip, TemporalUnit, merged
+from skelbbc.classifiers.folded.mixing import Mixing
 from skelbbc.classifiers.folded.network import Blocks, FoldedGraphNetwork
 
 
 class GraphUnit(Constants):
     def __init__(self, plain: Any, window: int = 1) -> None:
         graph = plain.graph.double() + plain.A_res
-        super().__init__(graph=rearrange(graph, "(k a v) u -> (v a k) u", a=window, v=graph.shape[1] // window))
+        super().__init__()
+        self.mixing = Mixing(rearrange(graph, "(k a v) u -> (v a k) u", a=window, v=graph.shape[1] // window))
         self.map = Map(*merged(*plain.mlp.layers[:2]))
 
     def forward(self, nodes: Tensor) -> Any:
-        mixed = torch.bmm(self.graph.expand(len(nodes), -1, -1), nodes)
-        return self.map(mixed.view(-1, len(self.map.weight))).relu_()
+        return self.map(self.mixing(nodes).view(-1, len(self.map.weight))).relu_()
 
 
 class WindowUnit(Constants):

@@ -11,6 +11,7 @@ from skelbbc.classifiers.layers import GraphNetwork, check_slots
 from skelbbc.core.errors import reason
 from skelbbc.core.models import fast_path_settings
 from skelbbc.core.progress import log
+from skelbbc.core.steady import once
 from skelbbc.motion.kinematics import presence
 
 
@@ -127,7 +128,7 @@ class FoldedGraphNetwork(Folded):
         check_slots(self.slots, clips)
         scale, shift = (values.view(-1, 1, *clips.shape[3:]) for values in (self.scale, self.shift))
         sequences = torch.addcmul(shift, clips, scale).flatten(0, 1)
-        rows = presence(clips).any(2).flatten().nonzero()[:, 0]
+        rows = once(lambda: presence(clips).any(2).flatten().nonzero()[:, 0])
         if len(rows) in (0, len(sequences)):
             features = self.run(sequences)
         else:

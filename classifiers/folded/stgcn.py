@@ -8,32 +8,53 @@ from torch import Tensor, nn
 
 from skelbbc.classifiers.folded import fourier
 from skelbbc.classifiers.folded.layers import Constants, Map, merged, scale_and_shift
+from skelbbc.classifiers.folded.mixing import NARROW, Mixing
 from skelbbc.classifiers.folded.network import FoldedGraphNetwork
+
+_POSE_MAP = 20_000  # the most weights of a `PoseUnit` for each input channel
+
+
+class GraphUnit(Constants):
+    """From poses to rows of channels, without its ReLU."""
+
+    def __init__(self, graph: Tensor, weight: Tensor, table: Tensor) -> None:
+        super().__init__(weight=weight.flatten(0, 1), table=table)
+        self.mixing = Mixing(rearrange(graph, "k v w -> (w k) v"))
+
+    def forward(self, poses: Tensor) -> Tensor:
+        mixed = self.mixing(poses).view(-1, len(self.weight))
+        return self.table.repeat(len(poses), 1).addmm_(mixed, self.weight)
+
+
+class PoseUnit(Map):
+    """The same on a few channels, where one map of the whole pose is faster."""
+
+    def __init__(self, graph: Tensor, weight: Tensor, table: Tensor) -> None:
+        super().__init__(torch.einsum("kvw,kcd->wdvc", graph, weight).flatten(0, 1), table.flatten())
+
+    def forward(self, poses: Tensor) -> Tensor:
+        return super().forward(poses.flatten(1))
 
 
 class Block(Constants):
     def __init__(self, plain: Any, graph: Tensor) -> None:
         conv, (before, _, temporal, after, _) = plain.gcn.conv, plain.tcn
         scale, _ = scale_and_shift(before)
-        table = graph.sum(1).T @ conv.bias.double().view(3, -1)
+        weight = rearrange(conv.weight.double(), "(k d) c 1 1 -> k c d", k=3) * scale
+        table = (graph.sum(1).T @ conv.bias.double().view(3, -1) - before.running_mean) * scale + before.bias
         taps, bias = merged(temporal, after)
-        super().__init__(
-            graph=rearrange(graph, "k v w -> (w k) v"),
-            weight=rearrange(conv.weight.double(), "(k d) c 1 1 -> (k c) d", k=3) * scale,
-            table=(table - before.running_mean) * scale + before.bias,
-            taps=taps.permute(0, 2, 3, 1),
-            bias=bias,
-        )
+        super().__init__(taps=taps.permute(0, 2, 3, 1), bias=bias)
+        self.joints, self.inputs = len(table), weight.shape[1]
+        whole = self.inputs < NARROW and self.joints * table.numel() <= _POSE_MAP
+        self.graph = (PoseUnit if whole else GraphUnit)(graph, weight, table)
         self.stride, self.skips = temporal.stride[0], plain.residual is not None
         self.skip = Map(*merged(*plain.residual)) if isinstance(plain.residual, nn.Sequential) else None
         self.factors: dict[object, tuple[Tensor, Tensor, Tensor]] = {}
 
     def forward(self, hidden: Tensor) -> Tensor:
         """From and to (frames, persons·joints·channels)."""
-        (joints, width), frames, inputs = self.table.shape, len(hidden), len(self.weight) // 3
-        poses = hidden.view(-1, joints, inputs)
-        mixed = torch.bmm(self.graph.expand(len(poses), -1, -1), poses).view(-1, 3 * inputs)
-        rows = self.table.repeat(len(poses), 1).addmm_(mixed, self.weight).relu_()
+        width, frames, inputs = len(self.bias), len(hidden), self.inputs
+        rows = self.graph(hidden.view(-1, self.joints, inputs)).relu_()
         kept, taps = -(-frames // self.stride), self.taps.permute(0, 3, 1, 2)
         skip = hidden if self.skip is None else self.skip(hidden[:: self.stride].reshape(-1, inputs)).view(kept, -1)
 
@@ -63,4 +84,4 @@ class FoldedSTGCN(FoldedGraphNetwork):
     def __init__(self, plain: Any) -> None:
         pairs = zip(plain.st_gcn_networks, plain.edge_importance, strict=True)
         blocks = [Block(block, plain.A.double() * importance) for block, importance in pairs]
-        super().__init__(plain, Body(*blocks), chunk=800_000 // len(blocks[0].bias))
+        super().__init__(plain, Body(*blocks), chunk=400_000 // len(blocks[0].bias))

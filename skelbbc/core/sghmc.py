@@ -1,6 +1,6 @@
 """Scale-adapted stochastic gradient Hamiltonian Monte Carlo over weights (Springenberg et al. 2016)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -29,25 +29,38 @@ class SGHMC(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    self._move(weight, group["scale"] * weight.grad, group)
+            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                self._move(weights, torch._foreach_mul([weight.grad for weight in weights], group["scale"]), group)
 
-    def _move(self, weight: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state = self.state[weight]
-        if not state:
-            # One more than the gradient's square, so that the first steps are cautious and the window can grow.
-            state.update(step=0, window=torch.ones_like(weight), velocity=torch.zeros_like(weight))
-            state.update(mean=torch.zeros_like(weight), square=gradient.square() + 1)
-        state["step"] += 1
-        window, mean, square = state["window"], state["mean"], state["square"]
-        if state["step"] <= group["burn_in"]:
-            share = 1 / (window + 1)
-            window.mul_(1 - mean.square() / (square + _FLOOR)).add_(1)
-            mean.lerp_(gradient, share)
-            square.lerp_(gradient.square(), share)
-        stride = group["lr"] ** 2 * (square + _FLOOR).rsqrt()
-        variance = (2 * group["friction"] * stride - group["lr"] ** 4).clamp(min=0)
-        velocity = state["velocity"].mul_(1 - group["friction"])
-        velocity.addcmul_(stride, gradient, value=-1).addcmul_(variance.sqrt(), torch.randn_like(weight))
-        weight.add_(velocity)
+    def _move(self, weights: list[Tensor], gradients: Sequence[Tensor], group: dict[str, Any]) -> None:
+        """Each operation takes all weights at once, as on a GPU its launch is what costs."""
+        for weight, gradient in zip(weights, gradients, strict=True):
+            if not (state := self.state[weight]):
+                # One more than the gradient's square, so that the first steps are cautious and the window can grow.
+                state.update(step=0, window=torch.ones_like(weight), velocity=torch.zeros_like(weight))
+                state.update(mean=torch.zeros_like(weight), square=gradient.square() + 1)
+            state["step"] += 1
+        states = [self.state[weight] for weight in weights]
+        if young := [n for n, state in enumerate(states) if state["step"] <= group["burn_in"]]:
+            _adapt([states[n] for n in young], [gradients[n] for n in young])
+        squares, velocities = ([state[name] for state in states] for name in ("square", "velocity"))
+        strides = torch._foreach_sqrt(torch._foreach_add(squares, _FLOOR))
+        torch._foreach_reciprocal_(strides)
+        torch._foreach_mul_(strides, group["lr"] ** 2)
+        variances = torch._foreach_sub(torch._foreach_mul(strides, 2 * group["friction"]), group["lr"] ** 4)
+        deviations = torch._foreach_sqrt(torch._foreach_clamp_min(variances, 0))
+        torch._foreach_mul_(velocities, 1 - group["friction"])
+        torch._foreach_addcmul_(velocities, strides, list(gradients), -1)
+        torch._foreach_addcmul_(velocities, deviations, [torch.randn_like(weight) for weight in weights])
+        torch._foreach_add_(weights, velocities)
+
+
+def _adapt(states: list[dict[str, Any]], gradients: list[Tensor]) -> None:
+    """Move the averages by 1/(window + 1), and let `window ← window·(1 − mean²/square) + 1`."""
+    windows, means, squares = ([state[name] for state in states] for name in ("window", "mean", "square"))
+    shares = torch._foreach_reciprocal(torch._foreach_add(windows, 1))
+    signals = torch._foreach_div(torch._foreach_mul(means, means), torch._foreach_add(squares, _FLOOR))
+    torch._foreach_addcmul_(windows, windows, signals, -1)
+    torch._foreach_add_(windows, 1)
+    torch._foreach_lerp_(means, gradients, shares)
+    torch._foreach_lerp_(squares, torch._foreach_mul(gradients, gradients), shares)

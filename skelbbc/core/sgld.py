@@ -27,10 +27,15 @@ def sgld(
     """
     current = start
     for _ in range(steps):
-        drift = rate * gradient(current).nan_to_num(0, 0, 0)
-        if max_drift is not None:
-            drift = shorten(drift, max_drift * math.sqrt(math.prod(current.shape[1:])))
-        current = current + drift + math.sqrt(2 * rate) * noise * torch.randn_like(current)
+        current = sgld_step(current, gradient(current), rate=rate, noise=noise, max_drift=max_drift)
         if constrain is not None:
             current = constrain(current)
     return current
+
+
+def sgld_step(current: Tensor, gradient: Tensor, *, rate: float, noise: float, max_drift: float | None) -> Tensor:
+    """One step of `sgld`, for a caller who takes the gradients of several sets of chains together."""
+    drift = rate * gradient.nan_to_num(0, 0, 0)
+    if max_drift is not None:
+        drift = shorten(drift, max_drift * math.sqrt(math.prod(current.shape[1:])))
+    return (current + drift).add_(torch.randn_like(current), alpha=math.sqrt(2 * rate) * noise)

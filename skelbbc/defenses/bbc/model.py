@@ -97,7 +97,7 @@ class BayesianHeads(Defense):
         if outcome.score is not None and outcome.score < 0:
             advice = " Try a higher correction_penalty." * isinstance(settings, BBCSettings)
             log.warning("%s loses over a point of validation accuracy.%s", self.title, advice)
-        self.summary |= asdict(outcome) | {"adversaries": objective.adversary_summary()}
+        self.summary |= asdict(outcome) | objective.summary()
         del self.summary["score"]
         self.eval()
         return self

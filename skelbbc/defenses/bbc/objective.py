@@ -1,133 +1,139 @@
-"""BBC's training objective: the two samplers, and the three terms on their samples."""
+"""BBC's training objective: where its chains start, and the three terms on their samples."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from skelbbc.core import parallel
 from skelbbc.core.examples import Batch
-from skelbbc.core.extras import Extras, beside
+from skelbbc.core.extras import Extras
 from skelbbc.core.losses import cross_entropy, label_logit
 from skelbbc.core.norms import per_example
-from skelbbc.core.sgld import sgld
-from skelbbc.defenses.bbc.head_objective import HeadObjective, Outputs
-from skelbbc.defenses.bbc.heads import victim_outputs
+from skelbbc.defenses.bbc.chains import ANY_CLASS, Chains, Sampler
+from skelbbc.defenses.bbc.head_objective import HeadObjective, Outputs, joined
 from skelbbc.defenses.bbc.settings import BBCSettings
+
+Places = dict[str, Tensor]  # the rows of each buffer whose chains are running
+
+_SHARED = "shared chains"  # a mark in the state, so that a resumed job goes on as it began, whatever the default is
 
 
 class BBCObjective(HeadObjective):
-    """Each head learns from its own chains."""
+    """Each head learns from its own chains, or all from the same."""
 
     settings: BBCSettings
 
+    @property
+    def sampler(self) -> Sampler:
+        return Sampler(self.victim, self.heads, self.domain, self.settings, self.passes)
+
     def losses(self, model: nn.Module, batch: Batch) -> Iterator[Tensor]:
         settings, (batch, labels, parts) = self.settings, self._divided(batch)
-        clean, negatives, adversaries = self._outputs([part.inputs for part in parts], parts), None, None
-        if settings.negative_weight:
-            samples = [self.sample_negatives(head, part.inputs, part.extras) for head, part in enumerate(parts)]
-            negatives = self._outputs(samples, parts)
-        if settings.adversary_weight:
-            moved = [self.sample_adversaries(n, part.inputs, part.labels, part.extras) for n, part in enumerate(parts)]
-            adversaries = self._outputs(moved, parts)
-            self._record(torch.cat(moved), batch.inputs, (adversaries[0].argmax(-1) != labels).flatten())
+        clean = self._outputs([part.inputs for part in parts], parts)
+        rows = torch.arange(labels.numel(), device=labels.device)
+        followed = rows // labels.shape[1]
+        if not self.step and settings.shares_chains:
+            self.state[_SHARED] = torch.empty(0)
+        if _SHARED in self.state:  # the heads take turns to lend an example, and to lead its chains
+            rows = rows[: labels.shape[1]]
+            followed = (rows + self.step * len(rows)) % settings.heads
+            parts = [batch := batch[followed * len(rows) + rows]]
+        negatives, adversaries = self._samples(parts, followed)
         for _ in range(settings.sghmc_steps):  # the samples are constants now, so these steps touch only the heads
-            yield self.loss(labels, clean, negatives, adversaries)
+            yield self.loss(labels, clean, negatives, adversaries, batch.labels.view(len(parts), -1))
 
-    def loss(self, labels: Tensor, clean: Outputs, negatives: Outputs | None, adversaries: Outputs | None) -> Tensor:
+    def loss(
+        self,
+        labels: Tensor,
+        clean: Outputs,
+        negatives: Outputs | None,
+        adversaries: Outputs | None,
+        adversary_labels: Tensor | None = None,
+    ) -> Tensor:
         """Minus the weighted terms, plus the guards: a mean over examples, summed over heads.
 
-        Term 3's `−λ·d` is left out, as it does not depend on the heads.
+        Samples that the heads share have 1 for their first size. Term 3's `−λ·d` is left out, as it does not depend on
+        the heads.
         """
-        settings, penalties = self.settings, []
-
-        def corrected(outputs: Outputs) -> Tensor:
-            correction = self.heads(outputs[1])
-            penalties.append(correction.square().sum(-1))
-            return outputs[0] + correction
-
-        logits = corrected(clean)
+        settings, given = self.settings, [outputs for outputs in (clean, negatives, adversaries) if outputs is not None]
+        victims, features = (torch.cat(torch.broadcast_tensors(*each), 1) for each in zip(*given, strict=True))
+        correction = self.heads(features)
+        logits, *samples = (victims + correction).chunk(len(given), 1)
         loss = settings.clean_weight * cross_entropy(logits, labels)
         if negatives is not None:
             pool = torch.mean if settings.negative_term == "mean" else torch.logsumexp
-            loss = loss + settings.negative_weight * (pool(corrected(negatives), -1) - pool(logits, -1))
+            loss = loss + settings.negative_weight * (pool(samples[0], -1) - pool(logits, -1))
         if adversaries is not None:
-            moved = corrected(adversaries)
-            term = cross_entropy(moved, labels) if settings.adversary_term == "ce" else -label_logit(moved, labels)
+            moved, true = samples[-1], labels if adversary_labels is None else adversary_labels.expand_as(labels)
+            term = cross_entropy(moved, true) if settings.adversary_term == "ce" else -label_logit(moved, true)
             loss = loss + settings.adversary_weight * term
-        loss = loss + settings.correction_penalty * torch.stack(penalties).mean(0)
-        return loss.mean(1).sum() + self.heads.prior_energy(settings.prior_scale) / self.examples
+        total = loss.sum() + settings.correction_penalty / len(given) * correction.square().sum()
+        return total / labels.shape[1] + self.heads.prior_energy(settings.prior_scale) / self.examples
+
+    def summary(self) -> dict[str, Any]:
+        return super().summary() | {"shared_chains": _SHARED in self.state}
 
     def sample_negatives(self, head: int, like: Tensor, extras: Extras | None = None) -> Tensor:
         """Continue some of this head's persistent chains on `log Σ_y exp g(x)[y]`; a few restart from noise."""
-        settings, name, count = self.settings, f"chains {head}", len(like)
-        if settings.restart == 1 or not settings.buffer:
-            return self._advance_negatives(head, self.domain.noise(like), extras)
-        if name not in self.state:
-            self.state[name] = self.domain.noise(like[torch.arange(max(settings.buffer, count)) % count])
-        chains = self.state[name]
-        rows = torch.randperm(len(chains), device=like.device)[:count]
-        restarts = per_example(torch.rand(count, device=like.device) < settings.restart, like)
-        start = torch.where(restarts, self.domain.noise(like), chains[rows])
-        chains[rows] = self._advance_negatives(head, start, extras)
-        return chains[rows]
-
-    def _advance_negatives(self, head: int, start: Tensor, extras: Extras | None) -> Tensor:
-        settings = self.settings
-        gradient = self._gradient(head, lambda logits, rows: logits.logsumexp(-1), extras)
-        return self._chain(
-            start, start, gradient, settings.negative_steps, settings.negative_rate, settings.negative_noise
-        )
+        followed = torch.full((len(like),), head, device=like.device)
+        chains, places = self._negative_chains({head: Batch(like, followed, extras or {})}, followed)
+        return self._put_back(self.sampler.run([chains])[0], places)
 
     def sample_adversaries(self, head: int, clean: Tensor, labels: Tensor, extras: Extras | None = None) -> Tensor:
         """Chains on `g(x̃)[y] − λ·d(x, x̃)`, from a random perturbation of each example."""
-        settings = self.settings
+        chains = self._adversary_chains([Batch(clean, labels, extras or {})], torch.full_like(labels, head))
+        return self.sampler.run([chains])[0]
+
+    def _samples(self, parts: list[Batch], followed: Tensor) -> tuple[Outputs | None, Outputs | None]:
+        """The victim's outputs for a negative and an adversary of each example."""
+        settings, kinds, negatives, adversaries = self.settings, [], None, None
+        if settings.negative_weight:
+            chains, places = self._negative_chains(dict(enumerate(parts)), followed)
+            kinds.append(chains)
+        if settings.adversary_weight:
+            kinds.append(self._adversary_chains(parts, followed))
+        ends = self.sampler.run(kinds)
+        if settings.negative_weight:
+            negatives = self._outputs(self._put_back(ends[0], places).chunk(len(parts)), parts)
+        if settings.adversary_weight:
+            adversaries, batch = self._outputs(ends[-1].chunk(len(parts)), parts), joined(parts)
+            self._record(ends[-1], batch.inputs, adversaries[0].argmax(-1).flatten() != batch.labels)
+        return negatives, adversaries
+
+    def _negative_chains(self, parts: Mapping[int, Batch], followed: Tensor) -> tuple[Chains, Places]:
+        """Each part draws from the buffer of its number."""
+        settings, starts, places = self.settings, [], {}
+        for number, part in parts.items():
+            like, count, name = part.inputs, len(part.inputs), f"chains {number}"
+            start = self.domain.noise(like)
+            if settings.restart < 1 and settings.buffer:
+                if name not in self.state:
+                    self.state[name] = self.domain.noise(like[torch.arange(max(settings.buffer, count)) % count])
+                places[name] = torch.randperm(len(self.state[name]), device=like.device)[:count]
+                restarts = per_example(torch.rand(count, device=like.device) < settings.restart, like)
+                start = torch.where(restarts, start, self.state[name][places[name]])
+            starts.append(start)
+        anchor = Batch(torch.cat(starts), torch.full_like(followed, ANY_CLASS), joined(list(parts.values())).extras)
+        steps, rate, noise = settings.negative_steps, settings.negative_rate, settings.negative_noise
+        return Chains(anchor=anchor, start=anchor.inputs, heads=followed, steps=steps, rate=rate, noise=noise), places
+
+    def _put_back(self, negatives: Tensor, places: Places) -> Tensor:
+        for number, (name, rows) in enumerate(places.items()):
+            self.state[name][rows] = negatives[number * len(rows) : (number + 1) * len(rows)]
+        return negatives
+
+    def _adversary_chains(self, parts: list[Batch], followed: Tensor) -> Chains:
+        settings, anchor = self.settings, joined(parts)
         if settings.adversary_class == "random":
-            labels = torch.randint_like(labels, self.heads.second.shape[-1])
-        distance = self.domain.distance(clean, settings.distance)
-        climb = self._gradient(head, lambda logits, rows: label_logit(logits, labels[rows]), extras)
+            anchor = replace(anchor, labels=torch.randint_like(anchor.labels, self.heads.second.shape[-1]))
+        distances = [self.domain.distance(part.inputs, settings.distance) for part in parts]  # each may run a network
 
-        def gradient(moved: Tensor) -> Tensor:
-            return climb(moved).sub(distance.value_and_gradient(moved)[1], alpha=settings.distance_weight)
+        def pull(moved: Tensor) -> Tensor:
+            pairs = zip(distances, moved.chunk(len(parts)), strict=True)
+            return settings.distance_weight * torch.cat([each.value_and_gradient(part)[1] for each, part in pairs])
 
-        start = clean + settings.start_radius * self.domain.unit * (2 * torch.rand_like(clean) - 1)
-        return self._chain(
-            start, clean, gradient, settings.adversary_steps, settings.adversary_rate, settings.adversary_noise
-        )
-
-    def _chain(
-        self, start: Tensor, clean: Tensor, gradient: Callable[[Tensor], Tensor], steps: int, rate: float, noise: float
-    ) -> Tensor:
-        domain = self.domain
-        return sgld(
-            domain.constrain(start, clean),
-            lambda moved: domain.constrain_gradient(gradient(moved), clean),
-            steps=steps,
-            rate=rate * domain.unit**2,
-            noise=noise,
-            max_drift=self.settings.max_drift * domain.unit,
-            constrain=lambda moved: domain.constrain(moved, clean),
-        )
-
-    def _gradient(
-        self, head: int, density: Callable[[Tensor, slice], Tensor], extras: Extras | None
-    ) -> Callable[[Tensor], Tensor]:
-        """The input gradient of `density` of the logits that this head's chains follow.
-
-        Several processes draw the same random numbers, and divide only these passes through the victim.
-        """
-        settings = self.settings
-
-        def gradient(points: Tensor, rows: slice) -> Tensor:
-            points = points[rows].detach().requires_grad_()
-            with beside(extras or {}, rows):
-                logits, features = victim_outputs(self.victim, points, settings)
-            each = logits + self.heads(features)
-            if settings.follow == "head":
-                followed = each[head]
-            else:  # averaged probabilities have no energy to follow, so those ensembles use their mean logits
-                followed = each.sum(0) if settings.ensemble == "logits" else each.mean(0)
-            return torch.autograd.grad(density(followed, rows).sum(), points)[0]
-
-        return lambda points: parallel.map_rows(partial(gradient, points), len(points))
+        start = anchor.inputs + settings.start_radius * self.domain.unit * (2 * torch.rand_like(anchor.inputs) - 1)
+        steps, rate, noise = settings.adversary_steps, settings.adversary_rate, settings.adversary_noise
+        return Chains(anchor=anchor, start=start, heads=followed, steps=steps, rate=rate, noise=noise, pull=pull)

@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from skelbbc.core.domain import PERCEPTIONS, Recipe
 from skelbbc.core.errors import choose
 from skelbbc.core.settings import changed, validate
 
 ITERATIONS = 50
+SHARED_CHAINS = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +48,13 @@ class BBCSettings(HeadSettings):
     Lengths are multiples of the domain's `unit`, and rates of its square.
     """
 
+    optional: ClassVar[tuple[str, ...]] = ("shared_chains",)  # stored only if set, as earlier runs lack them
+
     clean_weight: float = 1.0
     negative_weight: float = 1.0
     adversary_weight: float = 1.0
     follow: Literal["head", "ensemble"] = "head"  # whose logits the chains climb
+    shared_chains: bool | None = None  # all heads learn from one batch of chains; None: SHARED_CHAINS
 
     negative_term: Literal["mean", "logsumexp"] = "mean"
     negative_steps: int = 10
@@ -77,6 +81,10 @@ class BBCSettings(HeadSettings):
         super().__post_init__()
         if self.perception not in PERCEPTIONS:  # a run may go on in another folder
             object.__setattr__(self, "perception", str(Path(self.perception).expanduser().absolute()))
+
+    @property
+    def shares_chains(self) -> bool:
+        return SHARED_CHAINS if self.shared_chains is None else self.shared_chains
 
     @classmethod
     def recipe(cls, name: str, /, **changes: object) -> "BBCSettings":
