@@ -46,5 +46,6 @@ def certify(as_json: bool, **job: Any) -> None:
     from skelbbc import runs
 
     with options.opened(job):
-        document = runs.certify(**options.with_flags({}, **job))
+        given: Any = options.with_flags({}, **job)
+        document = runs.certify(**given)
     output.emit(document, as_json, _show)

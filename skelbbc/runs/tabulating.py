@@ -11,6 +11,7 @@ from torch import Tensor
 
 from skelbbc.core.files import digest
 from skelbbc.core.threats import THREATS
+from skelbbc.defenses import DEFENSES
 from skelbbc.evaluation.comparison import paired, spread
 from skelbbc.runs.folder import VICTIM, ModelFolder, Run
 from skelbbc.runs.models import identity
@@ -139,7 +140,7 @@ def trained_at(cell: Cell) -> str | None:
     for kind, settings in ((record["kind"], record["settings"]) for record in cell.chain):
         if isinstance(ball := settings.get("threat"), dict):
             return domain.format_threat(THREATS[ball["norm"]](**{key: ball[key] for key in ball if key != "norm"}))
-        if kind in ("bbc-trades", "bbc-ccat"):
+        if kind in DEFENSES and "eps" in settings and "norm" in settings:
             return domain.format_threat(domain.threat(settings["norm"], settings["eps"], settings["reach"]))
     return None
 

@@ -13,9 +13,9 @@ from torch.utils.data import Dataset
 
 from skelbbc.core.domain import Domain
 from skelbbc.core.errors import DataError, UsageError
-from skelbbc.core.examples import Batch, TensorExamples, as_examples
+from skelbbc.core.examples import TensorExamples, as_examples
 from skelbbc.core.extras import beside
-from skelbbc.core.models import Defense, check_logits, device_of, freeze
+from skelbbc.core.models import Defense, check_logits, device_of, freeze, predict
 from skelbbc.core.settings import validate
 from skelbbc.core.small import SmallNetwork
 from skelbbc.training import TrainingSettings, train_classifier
@@ -35,7 +35,7 @@ class SmallSettings:
     lr: float = 0.005
     weight_decay: float = 0.05
     label_smoothing: float = 0.1
-    labels: bool = True  # without them, the victim's probabilities on the clean input are the target
+    labels: bool = True  # without them, the victim's predictions take their place
 
     def __post_init__(self) -> None:
         positive = "width", "epochs", "updates", "batch_size", "lr", "attack_steps", "overshoot", "draws", "sharpness"
@@ -81,11 +81,14 @@ class WithSmallNetwork(Defense):
         examples = TensorExamples(train, torch.zeros(len(train))) if isinstance(train, Tensor) else as_examples(train)
         if not len(examples):
             raise DataError("There are no training examples.")
+        if not self.settings.labels:
+            examples = examples.subset(range(len(examples)))
+            examples.labels = predict(self.victim, examples, self.settings.batch_size).argmax(1)
         sample = next(examples.limit(_SAMPLE).batches(_SAMPLE)).to(device_of(self.victim))
         self.domain.check(sample.inputs)
         with torch.no_grad(), beside(sample[:2].extras):
             logits = self.victim(sample[:2].inputs)
-        check_logits(logits, examples.labels * self.settings.labels)
+        check_logits(logits, examples.labels)
         self._build(sample.inputs.shape[1:], logits.shape[1], seed).start(sample.inputs)
         training = self.settings.training(len(examples))
         objective = partial(self.Objective, defense=self)
@@ -93,7 +96,7 @@ class WithSmallNetwork(Defense):
             "seed": seed,
             "checkpoint": checkpoint,
             "objective": objective,
-            "title": f"Training the {self.kind}",
+            "title": f"Training {self.kind}",
         }
         outcome = train_classifier(self.network, self.domain, examples, None, training, **how)
         self.summary = {"steps": outcome.steps, "epochs": training.epochs}
@@ -124,8 +127,3 @@ class SmallObjective(CrossEntropy):
     def __init__(self, *usual: Any, defense: WithSmallNetwork) -> None:
         super().__init__(*usual)
         self.defense, self.own, self.victim = defense, defense.settings, freeze(defense.victim)
-
-    @torch.no_grad()
-    def targets(self, batch: Batch) -> Tensor:
-        """The labels, or probabilities in their place."""
-        return batch.labels if self.own.labels else torch.softmax(self.victim(batch.inputs), 1)

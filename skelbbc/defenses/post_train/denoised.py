@@ -22,7 +22,7 @@ class DenoisedSettings(RewritingSettings, SmallSettings):
 
 class _Denoising(Rewriting):
     def encoder_losses(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self.cross_entropy(model(self.spoiled(batch.inputs)), self.targets(batch))
+        return self.cross_entropy(model(self.spoiled(batch.inputs)), batch.labels)
 
     def spoiled(self, inputs: Tensor) -> Tensor:
         defense: Any = self.defense

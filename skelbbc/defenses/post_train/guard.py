@@ -12,8 +12,8 @@ from skelbbc.defenses.post_train.robust import RobustSettings, WithRobustNetwork
 
 @dataclass(frozen=True, kw_only=True)
 class GuardSettings(RobustSettings):
-    weight: float = 0.6  # α, the small network's share of the answer
-    sharpness: float = 4.0  # the factor on its logits, as adversarial training leaves it unsure of everything
+    weight: float = 0.8  # α, the small network's share of the answer
+    sharpness: float = 2.0  # the factor on its logits, as adversarial training leaves it unsure of everything
 
     def __post_init__(self) -> None:
         super().__post_init__()

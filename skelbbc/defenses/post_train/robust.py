@@ -36,11 +36,10 @@ class RobustSettings(SmallSettings):
 class RobustObjective(SmallObjective):
     def example_losses(self, model: nn.Module, batch: Batch) -> Tensor:
         defense: Any = self.defense
-        inputs, targets = batch.inputs, self.targets(batch)
-        labels = targets if targets.ndim == 1 else targets.argmax(1)
+        inputs, labels = batch.inputs, batch.labels
         moved = defense.attack.perturb(model.eval(), inputs, labels, Streams.fresh(inputs))
         clean, attacked = model.train()(torch.cat([inputs, moved])).chunk(2)
-        loss: Tensor = self.cross_entropy(clean, targets) + self.own.beta * divergence(clean, attacked)
+        loss: Tensor = self.cross_entropy(clean, labels) + self.own.beta * divergence(clean, attacked)
         return loss
 
 
