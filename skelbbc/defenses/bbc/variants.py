@@ -101,24 +101,24 @@ class _CCAT(_OnAdversaries):
 
 
 class _Variant(BayesianHeads):
-    parts: ClassVar[tuple[type[TRADES | CCAT], type[_OnAdversaries]]]
+    _pair: ClassVar[tuple[type[TRADES | CCAT], type[_OnAdversaries]]]
 
     def __init__(self, *usual: Any, **more: Any) -> None:
         super().__init__(*usual, **more)
         own = {name: getattr(self.settings, name) for name in self.Settings.__annotations__}
         threat = self.domain.threat(self.settings.norm, self.settings.eps, self.settings.reach)
-        self.method = self.parts[0](self.domain, threat=threat, **own)
+        self.method = self._pair[0](self.domain, threat=threat, **own)
 
     def objective(self, heads: Heads, examples: int) -> HeadObjective:
-        return self.parts[1](freeze(self.victim), heads, self.domain, self.settings, examples, method=self.method)
+        return self._pair[1](freeze(self.victim), heads, self.domain, self.settings, examples, method=self.method)
 
 
 class TRADESHeads(_Variant):
     """The BBC paper's "PB" with TRADES."""
 
-    kind, title, Settings, parts = "bbc-trades", "BBC with TRADES", TRADESHeadSettings, (TRADES, _TRADES)
+    kind, title, Settings, _pair = "bbc-trades", "BBC with TRADES", TRADESHeadSettings, (TRADES, _TRADES)
 
 
 class CCATHeads(_Variant):
-    kind, title, Settings, parts = "bbc-ccat", "BBC with CCAT", CCATHeadSettings, (CCAT, _CCAT)
+    kind, title, Settings, _pair = "bbc-ccat", "BBC with CCAT", CCATHeadSettings, (CCAT, _CCAT)
     rejects = True
