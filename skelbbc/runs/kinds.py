@@ -111,7 +111,8 @@ def defense_values(kind: type[Defense], recipe: str, settings: Mapping[str, obje
         return {}
     base = kind.Settings.recipe(recipe) if hasattr(kind.Settings, "recipe") else kind.Settings()
     own, share = _split(kind, settings)
-    return values_of(changed(base, own)) | share
+    values, optional = values_of(changed(base, own)), getattr(base, "optional", ())
+    return {name: value for name, value in values.items() if value is not None or name not in optional} | share
 
 
 def build_defense(kind: type[Defense], victim: nn.Module, domain: Domain, values: Mapping[str, Any]) -> Defense:
