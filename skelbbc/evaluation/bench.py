@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from skelbbc.core.files import digest
 from skelbbc.core.streams import Streams
 from skelbbc.core.threats import Threat
 from skelbbc.evaluation.stored import complete
-from skelbbc.evaluation.subject import Subject
+from skelbbc.evaluation.subject import Answers, Subject
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Outcome:
 
 
 class Bench:
-    """`accuracy` is each example's worst so far: 0 or 1, or for a randomised model the share of fresh draws."""
+    """Its tensors have a row for each example. They come from a pass over all the clean examples, which waits until
+    one of them is needed, so that the first attack starts at once."""
 
     def __init__(
         self,
@@ -58,17 +60,50 @@ class Bench:
     ) -> None:
         self.subject, self.domain, self.threat, self.examples = subject, domain, threat, examples
         self.references, self.storage = references, storage
-        self.clean = subject.answers(examples, "clean")
-        self.accuracy, self.prediction = self.clean.accuracy.clone(), self.clean.prediction
-        # Draws that choose the worst adversary would flatter it, so others measure it.
-        self._estimate = subject.answers(examples, "choose").accuracy if subject.randomized else self.accuracy.clone()
-        self.correct = self._estimate > 0
-        self.distance = torch.where(self._estimate > 0.5, torch.inf, 0).double()  # of the nearest adversary
-        self.score = torch.full_like(self.distance, -torch.inf)  # the best acceptance of an error within the threat
-        self.source = torch.full_like(self.prediction, -1)  # among `folders`, of the worst adversary
         self.folders: list[tuple[str, ResultFolder]] = []
         self.rows: list[dict[str, Any]] = []
         self._places = {name: row for row, name in enumerate(examples.ids.tolist())}
+
+    @cached_property
+    def clean(self) -> Answers:
+        return self.subject.answers(self.examples, "clean")
+
+    @cached_property
+    def accuracy(self) -> Tensor:
+        """The worst so far: 0 or 1, or for a randomised model the share of fresh draws."""
+        return self.clean.accuracy.clone()
+
+    @cached_property
+    def prediction(self) -> Tensor:
+        return self.clean.prediction
+
+    @cached_property
+    def correct(self) -> Tensor:
+        return self._clean_estimate > 0
+
+    @cached_property
+    def distance(self) -> Tensor:
+        """Of the nearest adversary."""
+        return torch.where(self._clean_estimate > 0.5, torch.inf, 0).double()
+
+    @cached_property
+    def score(self) -> Tensor:
+        """The best acceptance of an error within the threat."""
+        return torch.full((len(self.examples),), -torch.inf, dtype=torch.float64)
+
+    @cached_property
+    def source(self) -> Tensor:
+        """Among `folders`, of the worst adversary."""
+        return torch.full((len(self.examples),), -1)
+
+    @cached_property
+    def _clean_estimate(self) -> Tensor:
+        """Draws that choose the worst adversary would flatter it, so others measure it."""
+        return (self.subject.answers(self.examples, "choose") if self.subject.randomized else self.clean).accuracy
+
+    @cached_property
+    def _estimate(self) -> Tensor:
+        return self._clean_estimate.clone()
 
     @property
     def standing(self) -> Tensor:
@@ -101,9 +136,10 @@ class Bench:
     def run(self, name: str, title: str, attack: Attack, chosen: Tensor | None = None, **options: Any) -> Outcome:
         """Attack the `chosen` examples, or those that stand. Within the threat, it gets a row of the table."""
         chosen = self.standing if chosen is None else chosen
-        before, results = self.standing, None
+        results = None
         if chosen.any():
             results = self.store(title, attack, self.examples.subset(chosen.nonzero()[:, 0].numpy()), **options)
+        before = self.standing
         outcome = self.take(title, results)
         if attack.threat == self.threat or (before != self.standing).any():
             self.note(name, title, attack.access.name.lower(), int((chosen & self.correct).sum()), before)

@@ -1,7 +1,8 @@
 """The model under evaluation: what it turns out to be, and how its answers are judged."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from contextlib import nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,11 +11,13 @@ from torch import Tensor, nn
 from skelbbc.core.examples import Batch, Examples
 from skelbbc.core.extras import beside
 from skelbbc.core.models import Defense, call, check_logits, device_of, freeze, full_precision, is_randomized
+from skelbbc.core.progress import track
 from skelbbc.core.rejection import acceptance, own_score
 from skelbbc.core.streams import Streams
 from skelbbc.training.loop import seeded
 
 DRAWS = 10  # of a randomised model, for each verdict
+_MANY = 2048  # examples: a pass over more shows its progress
 _NOISE = 1e-5  # of the largest logit; a GPU's kernels can differ by less from call to call
 
 
@@ -58,7 +61,7 @@ class Answers:
 
     @property
     def confidence(self) -> Tensor:
-        return self.logits.double().softmax(1).amax(1)
+        return torch.cat([part.double().softmax(1).amax(1) for part in self.logits.split(_MANY)])
 
 
 class Subject:
@@ -99,13 +102,21 @@ class Subject:
     def answers(
         self, examples: Examples, purpose: str, spoil: Callable[[Tensor, Streams], Tensor] | None = None
     ) -> Answers:
-        parts, streams = [], Streams.of(examples.ids, self.seed).branch(purpose)
-        for rows in torch.arange(len(examples)).split(self.batch_size):
-            batch = examples.batch(np.asarray(rows))
-            if spoil is not None:
-                batch = Batch(spoil(batch.inputs, streams[rows].branch("fault")), batch.labels, batch.extras)
-            parts.append(self.answer(batch, streams[rows]))
-        return Answers(*(torch.cat([getattr(part, field.name) for part in parts]) for field in fields(Answers)))
+        """The rows go straight into whole columns: small tensors kept among large ones stop memory being reused."""
+        count, streams = len(examples), Streams.of(examples.ids, self.seed).branch(purpose)
+        columns: dict[str, Tensor] = {}
+        with track(f"Classifying ({purpose})", count) if count > _MANY else nullcontext() as report:
+            for rows in torch.arange(count).split(self.batch_size):
+                batch = examples.batch(np.asarray(rows))
+                if spoil is not None:
+                    batch = Batch(spoil(batch.inputs, streams[rows].branch("fault")), batch.labels, batch.extras)
+                part = vars(self.answer(batch, streams[rows]))
+                columns = columns or {name: each.new_empty(count, *each.shape[1:]) for name, each in part.items()}
+                for name, values in part.items():
+                    columns[name][rows] = values
+                if report:
+                    report(int(rows[-1]) + 1, "")
+        return Answers(**columns)
 
     def correct_scores(self, held_out: Examples) -> Tensor:
         """The acceptance scores of the examples that it gets right, on which a threshold is set."""
