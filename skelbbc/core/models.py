@@ -152,11 +152,14 @@ def predict(model: nn.Module, examples: Examples, batch_size: int = 32) -> Tenso
     frozen, device = freeze(model, fold=False), device_of(model)
 
     def logits(rows: slice) -> Tensor:
-        parts = []
-        for batch in examples.subset(np.arange(len(examples))[rows]).batches(batch_size):
+        own, found = examples.subset(np.arange(len(examples))[rows]), torch.empty(0)
+        for start, batch in zip(range(0, len(own), batch_size), own.batches(batch_size), strict=True):
             with beside(batch.extras), full_precision(device):
-                parts.append(frozen(batch.inputs.to(device)).cpu())
-        return torch.cat(parts)
+                part = frozen(batch.inputs.to(device))
+            if not start:  # small tensors kept among large ones would stop memory being reused
+                found = torch.empty(len(own), *part.shape[1:], dtype=part.dtype)
+            found[start : start + batch_size] = part
+        return found
 
     return parallel.map_rows(logits, len(examples))
 

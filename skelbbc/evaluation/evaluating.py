@@ -87,8 +87,6 @@ def evaluate(
     domain.check(next(examples.batches(batch_size)).inputs)
     subject = Subject(model, examples, seed, batch_size)
     held_out = val is not None and as_examples(val)
-    known = subject.correct_scores(held_out) if held_out else torch.empty(0)
-    threshold = threshold_at(known, tpr) if len(known) else None
 
     with ExitStack() as stack:
         storage = storage or Storage(Path(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -101,6 +99,8 @@ def evaluate(
         campaign.without_gradients()
         figures: dict[str, Any] = {"paper": stress.published_protocol(campaign)}
         campaign.earlier(storage.earlier)
+        known = subject.correct_scores(held_out) if held_out else torch.empty(0)
+        threshold = threshold_at(known, tpr) if len(known) else None
         if threshold is not None:
             rejection.attack_the_score(campaign, known, threshold)
         figures |= {"unseen": stress.unseen_threats(campaign), "distal": stress.distal_examples(campaign, threshold)}

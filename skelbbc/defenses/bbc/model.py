@@ -68,10 +68,12 @@ class BayesianHeads(Defense):
             heads = self.heads = Heads(features.shape[1], logits.shape[1], settings).to(device)
 
         held_out = None if val is None else as_examples(val)
-        before = accuracies(self.victim, held_out, size) if held_out else {}
+        before: dict[str, float] = {}
 
         def shortfall() -> float:
             """Zero within the tolerance, and else negative."""
+            if held_out and not before:
+                before.update(accuracies(self.victim, held_out, size))
             after = accuracies(self, held_out, size) if held_out else {}
             return min(0, *(after[name] - before[name] + _TOLERANCE for name in before))
 
