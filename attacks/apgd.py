@@ -24,6 +24,8 @@ class APGD(Budgeted):
     With the loss `targeted`, run `n` aims at the `n`-th most likely wrong class.
     """
 
+    defers = True
+
     loss: Literal["margin", "ce", "dlr", "targeted"] = "margin"
 
     def check(self, goal: Goal, classes: int) -> None:

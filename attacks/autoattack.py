@@ -22,7 +22,7 @@ class AutoAttack(Budgeted):
     queries are not counted, and an example's result can depend on its batch mates. The engine confirms every success.
     """
 
-    norms = "linf", "l2", "l1"
+    norms, external = ("linf", "l2", "l1"), True
 
     domain: ImageDomain
     _: KW_ONLY

@@ -13,6 +13,7 @@ from skelbbc.attacks.rule import Oracle, State, Task
 from skelbbc.attacks.smart import ACCELERATION, SMART
 from skelbbc.core.errors import UsageError
 from skelbbc.core.models import freeze
+from skelbbc.core.steady import steady
 from skelbbc.core.weights import fingerprint
 from skelbbc.motion import MotionDomain
 from skelbbc.motion.discriminator import PoseDiscriminator
@@ -33,7 +34,7 @@ class CIASA(Budgeted):
     `discriminator` comes from `training.train_discriminator`. A restriction to some joints gives the localised mode.
     """
 
-    norms, positive = ("linf",), ("rate",)
+    norms, positive, defers = ("linf",), ("rate",), True
 
     domain: MotionDomain
     _: KW_ONLY
@@ -76,7 +77,8 @@ class CIASA(Budgeted):
         loss = self.smoothness * acceleration / unbroken(present, 2).sum((1, 2)).clamp(min=1) / self.domain.unit
         if self.naturalness and (given := self.discriminator) is not None:
             judge: Any = task.cached("discriminator", lambda: freeze(given).to(current))
-            loss = loss + self.naturalness * judge.unnaturalness(moved, present)
+            with steady(task.cached("poses", list)):
+                loss = loss + self.naturalness * judge.unnaturalness(moved, present)
         return torch.autograd.grad(loss.sum(), moved)[0]
 
     def _bounds(self, task: Task) -> Tensor:

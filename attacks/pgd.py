@@ -16,6 +16,7 @@ from skelbbc.core.norms import per_example, select
 class PGD(Budgeted):
     """For any norm. The first run starts at the clean example, and the others at random. A step costs one gradient."""
 
+    defers = True
     positive: ClassVar[tuple[str, ...]] = "stride", "backtrack"
     shares: ClassVar[tuple[str, ...]] = ("momentum",)
 

@@ -15,7 +15,7 @@ from skelbbc.core.norms import direction, length, per_example
 class QueryLimited(PGD):
     """PGD on a gradient that is estimated from scores, at pairs of opposite points around the current one."""
 
-    name, access = "query-limited", Access.SCORES
+    name, access, defers = "query-limited", Access.SCORES, False
     norms, positive = ("linf", "l2"), (*PGD.positive, "pairs", "spread")
 
     steps: int = UNLIMITED

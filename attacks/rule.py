@@ -132,6 +132,10 @@ class Rule(ABC):
     version: ClassVar[int] = 1  # raise it when results change, so that stored ones are not reused
     access: ClassVar[Access] = Access.GRADIENTS
     minimal: ClassVar[bool] = False  # it seeks the nearest adversary, and keeps the best so far in `current`
+    # Its queries may be judged some steps later. Each step makes one or more, about points that it does not change
+    # afterwards, and in which those are present who are in the clean example. It returns a new state.
+    defers: ClassVar[bool] = False
+    external: ClassVar[bool] = False  # another library runs it whole: its own steps and EoT, and no count of queries
 
     domain: Domain
     _: KW_ONLY

@@ -1,8 +1,10 @@
 """The one attack loop: a batch from its clean examples to its checked result."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,11 +20,14 @@ from skelbbc.core.examples import Batch, Examples
 from skelbbc.core.extras import beside
 from skelbbc.core.models import call, check_logits, full_precision, is_randomized
 from skelbbc.core.norms import select
+from skelbbc.core.steady import Answers, steady
 from skelbbc.core.streams import Streams
+
+STRETCH = {"cuda": 10}  # by kind of device, about how many queries are made before the host looks at their outcome
 
 _ALL = slice(None)
 _DRAWS = 5  # that must all fool a randomised model before the search takes a point
-_STRETCHES = 1.001, 1.01, 1.1  # of a nearest adversary, which rounding can put back on the right side
+_EXTENSIONS = 1.001, 1.01, 1.1  # of a nearest adversary, which rounding can put back on the right side
 _CLEARANCE = 1e-5  # of the largest logit, by which such an adversary must win
 
 
@@ -37,6 +42,27 @@ class Setup:
     goal: Goal
     references: Examples | None
     seed: int
+
+    def stretch(self, device: torch.device) -> int:
+        """How many steps may be taken before their queries are judged, or 0 if each must be judged at once."""
+        rule = self.rule
+        if not rule.defers or rule.minimal or rule.queries or self.transfer or is_randomized(self.judge):
+            return 0
+        return math.ceil(STRETCH.get(device.type, 0) / rule.eot)
+
+    @cached_property
+    def steady(self) -> bool:
+        """Whether a folded network sees the same examples at every query. A user's defence might pass on only some."""
+        return all(type(m).__module__.startswith("skelbbc.") for m in self.judge.modules() if hasattr(m, "folded"))
+
+
+class _Query(NamedTuple):
+    """One that is yet to be counted and judged."""
+
+    step: int
+    points: Tensor
+    loss: Tensor  # infinite where the point does not meet the goal
+    non_finite: Tensor
 
 
 class _Spent(SkelbbcError):
@@ -71,6 +97,8 @@ class Search:
             **{name: torch.zeros_like(found) for name in ("stalled", "non_finite")},
         }
         self.state: State = {}
+        self._pending: list[_Query] | None = None  # only within a stretch, so no checkpoint needs it
+        self._known: Answers = []  # what the guide found out at the stretch's first query
         self._activate((~(found & self.stops) & (targets != labels)).nonzero().squeeze(1))
 
     def _activate(self, rows: Tensor) -> None:
@@ -110,9 +138,9 @@ class Search:
         if step == 0:
             self.state = rule.start(*self._turn(f"start {restart}" if restart else "start"))
         if not self._finished().all():
-            self.state = rule.step(*self._turn(self.step), self.state)
-            self.step += 1
-        idle = self.state.get("done", torch.zeros_like(self.active, dtype=torch.bool)) | (step + 1 == rule.steps)
+            self._take_steps()
+        over = self.step == (restart + 1) * rule.steps
+        idle = self.state.get("done", torch.zeros_like(self.active, dtype=torch.bool)) | over
         if restart + 1 == rule.restarts:
             self._retire(self._finished() | idle)
         elif (self._finished() | idle).all():
@@ -121,6 +149,48 @@ class Search:
             self.step = (restart + 1) * rule.steps
         else:
             self._retire(self._finished())
+
+    def _take_steps(self) -> None:
+        """One step, or a stretch in which nothing is read from the device.
+
+        A run's first step stands alone: what holds for the clean example, such as that a person is quite still, may not
+        hold for later points.
+        """
+        rule, states = self.setup.rule, []
+        step, stretch = self.step % rule.steps, self.setup.stretch(self.active.device)
+        self._pending, self._known = [] if stretch else None, []
+        for _ in range(min(stretch, rule.steps - step) if stretch and step else 1):
+            self.state = rule.step(*self._turn(self.step), self.state)
+            self.step += 1
+            states.append(self.state)
+        pending, self._pending = self._pending, None
+        if pending:
+            self._rewind(states)
+            self._catch_up([query for query in pending if query.step < self.step])
+
+    def _rewind(self, states: list[State]) -> None:
+        """Go back to the first step after which a rule's `done` would have dropped an example, or ended the run."""
+        if "done" not in self.state:
+            return
+        rule, done = self.setup.rule, torch.stack([state["done"] for state in states])
+        ends = (done.any(1) if self.step > (rule.restarts - 1) * rule.steps else done.all(1)).tolist()
+        if any(ends):
+            last = ends.index(True)
+            self.state, self.step = states[last], self.step - len(states) + last + 1
+
+    def _catch_up(self, queries: list[_Query]) -> None:
+        """Judge each example's first candidate, or its best if the goal goes on, and the next whenever one is refused.
+        An example's queries count up to the step at which it finished."""
+        ledger, active = self.ledger, self.active
+        numbers, *columns = zip(*queries, strict=True)
+        steps, (points, losses, non_finite) = active.new_tensor(numbers), map(torch.stack, columns)
+        while len(rows := (left := (losses < ledger["loss"][active]) & ~self._finished()).any(0).nonzero()[:, 0]):
+            chosen = (left.int().argmax(0) if self.stops else losses.argmin(0))[rows]
+            self._consider(points[chosen, rows], active[rows], steps[chosen])
+            losses[chosen, rows] = torch.inf
+        counted = ~self._finished() | (steps[:, None] <= ledger["steps"][active])
+        ledger["queries"][active] += counted.sum(0)
+        ledger["non_finite"][active] |= (non_finite & counted).any(0)
 
     def _finished(self) -> Tensor:
         return self.ledger["found"][self.active] & self.stops
@@ -137,7 +207,8 @@ class Search:
             raise DataError(f"A query needs one point for each example: {self.task.clean.shape}, not {points.shape}.")
         if limit is not None and self.ledger["queries"][self.active[0]] >= limit:  # all active ones have made as many
             raise _Spent
-        with beside(self.extras, self.active):
+        known = self._known if self._pending is not None and self.setup.steady else []
+        with beside(self.extras, self.active), steady(known):
             return guide(points, self._draws("guide", self.active)) if is_randomized(guide) else guide(points)
 
     def _draws(self, purpose: str, rows: Tensor) -> Streams:
@@ -159,9 +230,13 @@ class Search:
             return call(self.setup.judge, points, streams).float()
 
     def _observe(self, points: Tensor, logits: Tensor, finite: Tensor | None) -> None:
-        task = self.task
+        task, non_finite = self.task, ~(logits.isfinite().all(1) & (True if finite is None else finite))
+        if self._pending is not None:
+            loss = task.loss(logits).masked_fill(~task.met(logits), torch.inf).nan_to_num(torch.inf, torch.inf)
+            self._pending.append(_Query(self.step, points, loss, non_finite))
+            return
         self.ledger["queries"][self.active] += 1
-        self.ledger["non_finite"][self.active] |= ~(logits.isfinite().all(1) & (True if finite is None else finite))
+        self.ledger["non_finite"][self.active] |= non_finite
         if self.nearest:
             return
         promising = task.met(logits) & (task.loss(logits) < self.ledger["loss"][self.active]) | self.setup.transfer
@@ -170,8 +245,11 @@ class Search:
         if promising.any():
             self._consider(points[promising], self.active[promising])
 
-    def _consider(self, points: Tensor, rows: Tensor) -> Tensor:
-        """Keep the points that beat their example's best on the real model. Returns them as they were judged."""
+    def _consider(self, points: Tensor, rows: Tensor, steps: Tensor | None = None) -> Tensor:
+        """Keep the points that beat their example's best on the real model. Returns them as they were judged.
+
+        `steps` are those at which they were met, if that was not now.
+        """
         task, ledger = self.whole[rows], self.ledger
         usable = points.isfinite()
         points = self.setup.rule.confine(torch.where(usable, points, task.clean), task.clean)
@@ -183,15 +261,15 @@ class Search:
         ledger["non_finite"][rows] |= ~(finite & usable.flatten(1).all(1))
         settled = ledger["found"][rows] & (self.stops | (loss >= ledger["loss"][rows]))
         better = self._confirmed(points, task.met(logits) & finite & ~settled, rows)
-        self._keep(rows, better, points)
+        self._keep(rows, better, points, steps)
         ledger["loss"][rows] = torch.where(better, loss, ledger["loss"][rows])
         ledger["found"][rows] |= better
         return points
 
-    def _keep(self, rows: Tensor, where: Tensor, points: Tensor) -> None:
+    def _keep(self, rows: Tensor, where: Tensor, points: Tensor, steps: Tensor | None = None) -> None:
         ledger = self.ledger
         ledger["point"][rows] = select(where, points, ledger["point"][rows])
-        ledger["steps"][rows] = torch.where(where, self.step, ledger["steps"][rows])
+        ledger["steps"][rows] = torch.where(where, self.step if steps is None else steps, ledger["steps"][rows])
 
     def _retire(self, leaving: Tensor) -> None:
         """Judge the last point of the examples that leave, and go on with the others."""
@@ -209,9 +287,9 @@ class Search:
             self.ledger["stalled"][rows] = self.state["stalled"][chosen]
         judged = self._consider(points, rows)
         self._keep(rows, ~self.ledger["found"][rows], judged)
-        for stretch in _STRETCHES if self.nearest else ():
+        for factor in _EXTENSIONS if self.nearest else ():
             if (missed := ~self.ledger["found"][rows]).any():
-                self._consider(self.whole.clean[rows].lerp(points, stretch)[missed], rows[missed])
+                self._consider(self.whole.clean[rows].lerp(points, factor)[missed], rows[missed])
 
     def _conclude(self) -> AttackResult:
         """The final check. A randomised model gets the draw of the clean examples, which the search has not used: with

@@ -30,6 +30,7 @@ class SMART(Attack):
     """
 
     name: ClassVar[str] = "smart"
+    defers = True
     recipes = RECIPES  # `authors` gives the settings behind the published figures, their loss included
 
     domain: MotionDomain

@@ -28,7 +28,7 @@ def attack_table(document: Document) -> None:
         return *accuracies, model["fooled"], size(model["sizes"]["mean"]), size(model["sizes"]["max"]), model["count"]
 
     def of_images(model: Document) -> tuple[object, ...]:
-        means, queries = model["means"], None if document["attack"]["name"] == "autoattack" else model["queries"]
+        means, queries = model["means"], None if _external(document) else model["queries"]
         return number(means["l2"], "{:.3f}"), number(means["psnr"], "{:.1f} dB"), number(queries, "{:.0f}")
 
     def of_motion(model: Document) -> tuple[object, ...]:
@@ -54,13 +54,19 @@ def attack_table(document: Document) -> None:
             click.echo(f"Warning: {warning}")
 
 
+def _external(document: Document) -> bool:
+    from skelbbc.attacks import ATTACKS, Attack
+
+    return ATTACKS.get(document["attack"]["name"], Attack).external
+
+
 def _manner(document: Document) -> Iterator[str]:
     """The main settings, the threat model and the goal."""
     settings, limits = document["attack"]["settings"], document["attack"].get("restriction", {})
     forms = {"mode": "{}", "loss": "{} loss", "norm": "least {}", "steps": "{} steps", "restarts": "{} runs"}
     forms |= {"eot": "EoT over {} draws", "queries": "{} queries", "change": "bones ±{:.0%}"}
     forms |= {"width": "a frame of {:.0%} of the side"}
-    if document["attack"]["name"] == "autoattack":
+    if _external(document):
         del forms["steps"]
     yield from (form.format(settings[key]) for key, form in forms.items() if settings.get(key, _ENDLESS) != _ENDLESS)
     if settings.get("manifold") is False:
@@ -93,6 +99,5 @@ def _warnings(document: Document, name: str, model: Document) -> Iterator[str]:
         yield f"on {name} {cause[access]} for {count}, so they were not really tested.{advice}"
     if model["non_finite"]:
         yield f"{name} gave NaN or infinity on {model['non_finite']} {document['noun']}s; do not trust its figure."
-    brings_eot = document["attack"]["name"] == "autoattack"
-    if model["randomized"] and access == "gradients" and "eot" not in settings and not brings_eot:
+    if model["randomized"] and access == "gradients" and "eot" not in settings and not _external(document):
         yield f"{name} is randomised, so single gradients mislead. Use --eot 20."

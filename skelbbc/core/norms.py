@@ -30,7 +30,7 @@ def shorten(batch: Tensor, limit: float | Tensor) -> Tensor:
 def shorten_l1(batch: Tensor, limit: float | Tensor) -> Tensor:
     """The nearest points whose L1 length is at most `limit`, exactly, by sorting (Duchi et al. 2008)."""
     sizes = batch.flatten(1).abs().sort(descending=True).values
-    excess = sizes.cumsum(1) - torch.as_tensor(limit, dtype=batch.dtype, device=batch.device).reshape(-1, 1)
+    excess = sizes.cumsum(1) - (limit.to(batch).reshape(-1, 1) if isinstance(limit, Tensor) else limit)
     cut = (excess / torch.arange(1, sizes.shape[1] + 1, device=batch.device)).amax(1).clamp(min=0)
     return batch.sign() * (batch.abs() - per_example(cut, batch)).clamp(min=0)
 

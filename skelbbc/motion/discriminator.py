@@ -5,6 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from skelbbc.core.steady import once
 from skelbbc.motion.kinematics import bone_lengths, bone_vectors, presence
 from skelbbc.motion.skeleton import Skeleton
 
@@ -35,12 +36,15 @@ class PoseDiscriminator(nn.Module):
 
     def forward(self, poses: Tensor) -> Tensor:
         """From (poses, joints, axes) to (poses,)."""
-        bones = nn.functional.normalize(bone_vectors(poses, self.skeleton)[:, self.major], dim=-1, eps=1e-6)
+        bones = nn.functional.normalize(
+            bone_vectors(poses, self.skeleton).index_select(1, self.major), dim=-1, eps=1e-6
+        )
         scores: Tensor = self.layers((bones @ bones.mT)[:, None])
         return scores[:, 0]
 
     def unnaturalness(self, clips: Tensor, present: Tensor | None = None) -> Tensor:
         """Each clip's mean of `(score − 1)²` over those who are present."""
         present = presence(clips) if present is None else present
-        errors = clips.new_zeros(present.shape).masked_scatter(present, (self(clips[present]) - 1).square())
-        return errors.sum((1, 2)) / present.sum((1, 2))
+        rows, poses = once(lambda: present.flatten().nonzero()[:, 0]), clips.flatten(0, 2)
+        errors = poses.new_zeros(len(poses)).index_copy(0, rows, (self(poses.index_select(0, rows)) - 1).square())
+        return errors.view_as(present).sum((1, 2)) / present.sum((1, 2))

@@ -13,7 +13,7 @@ def presence(clips: Tensor) -> Tensor:
 
 def bone_vectors(clips: Tensor, skeleton: Skeleton) -> Tensor:
     """(..., bones, axes): each child minus its parent."""
-    children, parents = skeleton.bones.to(clips.device)
+    children, parents = skeleton.bones.to(clips.device, non_blocking=True)
     return clips.index_select(-2, children) - clips.index_select(-2, parents)
 
 

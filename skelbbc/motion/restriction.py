@@ -53,8 +53,9 @@ class MotionRestriction(Restriction):
 
     def movable(self, clean: Tensor) -> Tensor:
         def among(chosen: tuple[int, ...] | None, count: int) -> Tensor:
-            every = torch.arange(count, device=clean.device)
-            return torch.isin(every, every if chosen is None else every.new_tensor(chosen))
+            every = torch.arange(count, device="cpu")
+            mask = torch.isin(every, every if chosen is None else every.new_tensor(chosen))
+            return mask.to(clean.device, non_blocking=True)
 
         return among(self.frames, clean.shape[2])[:, None, None] & among(self.joints, clean.shape[3])[:, None]
 
