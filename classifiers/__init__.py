@@ -5,8 +5,9 @@ from skelbbc.classifiers.msg3d import MSG3D
 from skelbbc.classifiers.official import with_official_inputs
 from skelbbc.classifiers.own.interface import Interface, Problem
 from skelbbc.classifiers.own.wrapping import wrap
-from skelbbc.classifiers.registry import CLASSIFIERS, SIZES, create, load
+from skelbbc.classifiers.registry import CLASSIFIERS, create, load
 from skelbbc.classifiers.sgn import SGN
+from skelbbc.classifiers.sizes import SIZES
 from skelbbc.classifiers.stgcn import STGCN
 
 __all__ = [

@@ -3,21 +3,20 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from skelbbc.classifiers.ctrgcn import CTRGCN
 from skelbbc.classifiers.msg3d import MSG3D
 from skelbbc.classifiers.official import completed_stgcn
 from skelbbc.classifiers.sgn import SGN
+from skelbbc.classifiers.sizes import load_nearest
 from skelbbc.classifiers.stgcn import STGCN
 from skelbbc.classifiers.streams import STREAMS, Fusion, parse_streams
 from skelbbc.core.errors import DataError, UsageError, choose
-from skelbbc.core.weights import Weights, differences, first_of, read_weights
+from skelbbc.core.weights import Weights, first_of, read_weights
 from skelbbc.motion import Skeleton
 
 CLASSIFIERS: dict[str, Callable[..., nn.Module]] = {"stgcn": STGCN, "ctrgcn": CTRGCN, "sgn": SGN, "msg3d": MSG3D}
-SIZES = ("full", "small", "tiny")
 JOINTS = ("joint",)
 
 
@@ -57,19 +56,17 @@ def load(
     """
     paths, streams = [Path(path)] if isinstance(path, str | Path) else list(path), parse_streams(streams)
     weights = _joined(paths, name, streams)
-    with torch.random.fork_rng(devices=[]):
-        shape = {"axes": axes, "persons": persons, "streams": streams}
-        models = {s: create(name, skeleton, classes, size=s, **shape) for s in ([size] if size else SIZES)}  # type: ignore[arg-type]
-    faults = {each: differences(weights, model.state_dict()) for each, model in models.items()}
-    nearest = min(faults, key=lambda each: len(faults[each]))
-    if found := faults[nearest]:
+    model, size, faults = load_nearest(
+        weights,
+        lambda each: create(name, skeleton, classes, axes=axes, size=each, persons=persons, streams=streams),
+        size,
+    )
+    if faults:
         raise DataError(
-            f"{', '.join(map(str, paths))}: these weights do not fit the {nearest} {name} for {persons} × "
-            f"{len(skeleton.joints)} joints and {classes} classes: {first_of(found)}. {_advice(weights, name)}"
+            f"{', '.join(map(str, paths))}: these weights do not fit the {size} {name} for {persons} × "
+            f"{len(skeleton.joints)} joints and {classes} classes: {first_of(faults)}. {_advice(weights, name)}"
         )
-    model = models[nearest]
-    model.load_state_dict(model.state_dict() | weights)
-    return model.eval(), nearest
+    return model, size
 
 
 def _joined(paths: list[Path], name: str, streams: tuple[str, ...]) -> Weights:

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from skelbbc import classifiers
 from skelbbc.classifiers.folded import fourier
+from skelbbc.classifiers.folded.compiling import compiled
 from skelbbc.classifiers.folded.mixing import Mixing
-from skelbbc.classifiers.folded.network import compiled
 from skelbbc.classifiers.views import fixed_views, random_view
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.models import fast_path, freeze

@@ -1,16 +1,15 @@
 """What the folded backbones share: how sequences are fed to their layers, and the skipping of absent persons."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from skelbbc.classifiers.folded.compiling import Compiler
 from skelbbc.classifiers.folded.layers import Constants, Map, merged, scale_and_shift
 from skelbbc.classifiers.layers import GraphNetwork, check_slots
-from skelbbc.core.errors import reason
 from skelbbc.core.models import fast_path_settings
-from skelbbc.core.progress import log
 from skelbbc.core.steady import once
 from skelbbc.motion.kinematics import presence
 
@@ -42,62 +41,6 @@ class Folded(Constants):
 
     def forward(self, clips: Tensor) -> Any:
         return self.head(self.forward_features(clips))
-
-
-class Compiler:
-    """Runs one body: on CUDA, and if `FastPath` asks for it, compiled for each shape. A copy compiles anew."""
-
-    def __init__(self) -> None:
-        self.enabled = fast_path_settings().compile
-        self._compiled: dict[torch.Size, Callable[[Tensor], Tensor]] = {}
-
-    def run(self, body: nn.Module, inputs: Tensor) -> Tensor:
-        if not (inputs.is_cuda and self.enabled):
-            return torch.as_tensor(body(inputs))
-        if (shape := inputs.shape[1:]) not in self._compiled:
-            self._compiled[shape] = compiled(body, inputs)
-        return self._compiled[shape](inputs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_compiled": {}}
-
-
-def compiled(body: nn.Module, sample: Tensor, backend: str = "inductor") -> Callable[[Tensor], Tensor]:
-    """`body` under `torch.compile`, for any number of sequences; or as it is, unless the two agree on `sample`."""
-
-    def outputs(function: Callable[[Tensor], Tensor]) -> Iterable[Tensor]:
-        with torch.enable_grad():
-            points = torch.cat([sample[:2], sample[:1]]).detach().requires_grad_()
-            features = function(points)
-            return features.detach().float(), torch.autograd.grad(features.sum(), points)[0].float()
-
-    def give_up(cause: str) -> None:
-        log.warning("The victim runs uncompiled, as torch.compile failed (%s).", cause)
-        fused.clear()
-
-    def function(sequences: Tensor) -> Tensor:
-        if fused and len(sequences) > 1 and sequences.requires_grad:  # the other cases would each be compiled anew
-            sequences = sequences.contiguous()
-            torch._dynamo.maybe_mark_dynamic(sequences, 0)
-            try:
-                return torch.as_tensor(fused[0](sequences))
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # a later batch size may need a graph of its own
-                give_up(reason(error))
-        return torch.as_tensor(body(sequences))
-
-    log.info("Compiling the victim, which may take minutes. --no-compile skips this.")
-    expected, tolerance = outputs(body), 0.3 if sample.dtype == torch.bfloat16 else 0.05
-    fused: list[Callable[[Tensor], Tensor]] = []
-    try:
-        fused.append(torch.compile(body, backend=backend, fullgraph=True))
-        pairs = zip(expected, outputs(function), strict=True)
-        if not all((found - plain).norm() <= tolerance * plain.norm() for plain, found in pairs):
-            give_up("its results differ")
-    except Exception as error:  # a missing compiler, an old GPU, or a fault of the compiler's own
-        give_up(reason(error))
-    return function if fused else body
 
 
 class Blocks(nn.Module):

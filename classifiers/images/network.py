@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skelbbc.classifiers.folded.network import Compiler
+from skelbbc.classifiers.folded.compiling import Compiler
 from skelbbc.core.models import fast_path_settings
 from skelbbc.image.layers import Normalise, fold
 

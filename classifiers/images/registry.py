@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from skelbbc.classifiers.images.network import ImageNetwork
 from skelbbc.classifiers.images.plain import model_a, vgg16
 from skelbbc.classifiers.images.wide import wide_resnet
+from skelbbc.classifiers.sizes import load_nearest
 from skelbbc.core.errors import DataError, UsageError, choose
-from skelbbc.core.weights import Weights, differences, first_of, read_weights
+from skelbbc.core.weights import Weights, first_of, read_weights
 from skelbbc.image.layers import Normalise
 from skelbbc.image.resnet import ResNetBody
 
@@ -63,16 +63,14 @@ def load(
     """A classifier in eval mode with the weights in `path`, and its size: the one that fits, unless `size` is given."""
     weights = _renamed(read_weights(Path(path)))
     stem = stem_of(weights)
-    with torch.random.fork_rng(devices=[]):
-        faults = []
-        for each in [size] if size else _DIVISORS:
-            model = create(name, shape, classes, size=each, normalisation=normalisation, stem=stem)
-            if not (found := differences(weights, model.state_dict())):
-                model.load_state_dict(model.state_dict() | weights)
-                return model.eval(), each
-            faults.append((len(found), each, first_of(found)))
-    _, nearest, text = min(faults)
-    raise DataError(f"{path}: these weights do not fit the {nearest} {name} for {classes} classes: {text}.")
+    model, size, faults = load_nearest(
+        weights, lambda each: create(name, shape, classes, size=each, normalisation=normalisation, stem=stem), size
+    )
+    if faults:
+        raise DataError(
+            f"{path}: these weights do not fit the {size} {name} for {classes} classes: {first_of(faults)}."
+        )
+    return model, size
 
 
 def stem_of(weights: Weights) -> int | None:

@@ -1,0 +1,29 @@
+"""The sizes that every built-in classifier comes in, and finding the one that some weights are for."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from skelbbc.core.weights import Weights, differences
+
+M = TypeVar("M", bound=nn.Module)
+
+SIZES = ("full", "small", "tiny")
+
+
+def load_nearest(weights: Weights, make: Callable[[str], M], size: str | None) -> tuple[M, str, list[str]]:
+    """The model of `size`, or else of the size that fits best; that size; and how `weights` differ from the model's.
+
+    If they do not differ, the model has them and is in eval mode.
+    """
+    misfits = []
+    for each in [size] if size else SIZES:
+        with torch.random.fork_rng(devices=[]):
+            model = make(each)
+        if not (faults := differences(weights, model.state_dict())):
+            model.load_state_dict(model.state_dict() | weights)
+            return model.eval(), each, []
+        misfits.append((model, each, faults))
+    return min(misfits, key=lambda misfit: len(misfit[2]))
