@@ -6,7 +6,8 @@ from skelbbc.datasets.images.pictures import read_image
 from skelbbc.datasets.options import DataOptions
 from skelbbc.datasets.reports import describe, overview
 from skelbbc.datasets.sources import data_home, open_data, prepare
-from skelbbc.datasets.store import Clip, Description, Store, write_store
+from skelbbc.datasets.store import Clip, Description, Store
+from skelbbc.datasets.store_writing import write_store
 
 __all__ = [
     "Clip",

@@ -16,7 +16,7 @@ from skelbbc.datasets import conventions, limits
 from skelbbc.datasets.entries import Entry, one_recording
 from skelbbc.datasets.formats import kinect
 from skelbbc.datasets.formats.arrays import Hints
-from skelbbc.datasets.formats.bvh import person_files
+from skelbbc.datasets.formats.bvh_writing import person_files
 from skelbbc.datasets.formats.kinect_writing import stated_fps
 from skelbbc.datasets.formats.recording import Floats, Recording
 from skelbbc.datasets.named import hdm05, sbu
@@ -24,7 +24,8 @@ from skelbbc.datasets.options import DataOptions
 from skelbbc.datasets.pipelines import PIPELINES, pipeline_for, unmoved
 from skelbbc.datasets.reader import Reader, needed_beside
 from skelbbc.datasets.shaping import Poses, Shaper, complete
-from skelbbc.datasets.store import Clip, Store, padded
+from skelbbc.datasets.store import Clip, Store
+from skelbbc.datasets.store_writing import padded
 from skelbbc.image import ImageDomain
 from skelbbc.motion import NTU, MotionDomain
 
@@ -40,22 +41,17 @@ class Window:
 
 def preparation_of(store: Store) -> dict[str, Any]:
     """What `Preparation` needs beside the domain and the shape, as JSON data."""
-    if isinstance(store.domain, ImageDomain):
-        return {
-            "rules": store.description.rules,
-            "options": dict(store.description.options),
-            "source": {},
-            "has_scores": False,
-        }
-    about, seconds = store.description, store.lengths / store.description.fps
-    return {
+    about = store.description
+    record = {
         "rules": about.rules,
         "options": dict(about.options),
         "source": dict(about.source),
         "has_scores": store.has_scores,
-        "fps": about.fps,
-        "seconds": {"median": float(np.median(seconds)), "max": float(seconds.max())},
     }
+    if isinstance(store.domain, ImageDomain):
+        return record
+    seconds = store.lengths / about.fps
+    return record | {"fps": about.fps, "seconds": {"median": float(np.median(seconds)), "max": float(seconds.max())}}
 
 
 def _with_partners(entry: Entry, recording: Recording, read: Reader, persons: int) -> Recording:

@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -15,17 +14,18 @@ from safetensors.numpy import save
 from torch.utils.data import DataLoader
 
 from skelbbc.core.errors import DataError, SkelbbcError, reason
-from skelbbc.core.files import atomic, is_locked, locked
+from skelbbc.core.files import atomic
 from skelbbc.core.progress import log, track
-from skelbbc.datasets.formats.text import plain_name
+from skelbbc.datasets.skipping import refuse_damage, report_damage, skip
 from skelbbc.datasets.splits import Index, Texts, with_validation
-from skelbbc.datasets.store import Clip, Description, Store, write_store
+from skelbbc.datasets.staging import staged
+from skelbbc.datasets.store import Clip, Description, Store
+from skelbbc.datasets.store_writing import write_store
 
 J = TypeVar("J")
 
 MAX_WORKERS = 8  # by default; more wait for the disk
 _ARRAYS = ("joints", "scores", "origin", "rotation")
-_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -40,33 +40,6 @@ class Plan(Generic[J]):
     persons: int = 1  # at least
     per_shard: int = 256
     parallel: bool = True
-
-
-def skip(source: object, error: DataError) -> dict[str, Any]:
-    """An entry of `Description.skipped`."""
-    return left_out(source, str(error).removeprefix(f"{source}: ")) | {"damaged": True}
-
-
-def left_out(source: object, why: str) -> dict[str, Any]:
-    """An entry for a clip that is not damaged, so that `strict` lets it pass."""
-    return {"source": plain_name(str(source)), "reason": plain_name(why), "damaged": False}
-
-
-def refuse_damage(skipped: Iterable[dict[str, Any]]) -> None:
-    for entry in skipped:
-        if entry["damaged"]:
-            raise DataError(f"{entry['source']}: {entry['reason']}")
-
-
-def report_damage(name: str, what: str, skipped: Sequence[dict[str, Any]], usable: int, strict: bool) -> None:
-    damaged = [entry for entry in skipped if entry["damaged"]]
-    if strict or (len(damaged) == 1 and not usable):
-        refuse_damage(damaged)
-    if not usable:
-        first = " The first: {source}: {reason}".format(**damaged[0]) if damaged else ""
-        raise DataError(f"None of the {len(skipped)} {what} of {name} can be used.{first}")
-    for entry in damaged[:_SHOWN]:
-        log.warning("Skipped %s: %s", entry["source"], entry["reason"])
 
 
 def build(
@@ -87,53 +60,6 @@ def build(
         return _gather(plan, shards, work / "store.h5", strict)
 
     return staged(path, make, keep)
-
-
-def staged(path: Path, make: Callable[[Path], Store], keep: Path | None) -> Store:
-    """Make a store in a locked folder of its own, then move it to `path`."""
-    with locked(work := _work_folder(path)):
-        try:
-            made = make(work)
-        except DataError:
-            _clear(work)
-            raise
-        if keep is not None and path.exists():
-            _set_aside(path, made, keep)
-        made.path.replace(path)
-        _clear(work)
-    return Store(path)
-
-
-def tidy(store: Store) -> None:
-    """Delete the shards that a job left when it was killed just after it had put this store in place."""
-    if (work := _work_folder(store.path)).exists() and not is_locked(work):
-        with suppress(SkelbbcError, OSError), locked(work):
-            if all(shard.name.startswith(store.description.key) for shard in work.glob("[!.]*")):
-                _clear(work)
-
-
-def _work_folder(path: Path) -> Path:
-    return path.with_name(f".{path.stem}.work")
-
-
-def _clear(work: Path) -> None:
-    """The lock goes last, as the next job may move in as soon as it is gone."""
-    for file in sorted(work.iterdir(), key=lambda file: file.name == ".lock"):
-        with suppress(OSError):
-            file.unlink()
-    with suppress(OSError):
-        work.rmdir()
-
-
-def _set_aside(path: Path, made: Store, keep: Path) -> None:
-    try:
-        fingerprint = Store(path).fingerprint
-    except DataError:
-        fingerprint = f"unreadable-{path.stat().st_mtime_ns}"
-    if fingerprint != made.fingerprint:
-        keep.mkdir(parents=True, exist_ok=True)
-        kept = path.replace(keep / f"{fingerprint}.h5")
-        log.info("The earlier %s is now %s. Delete it once no run needs it.", path.stem, kept)
 
 
 class _Work:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from skelbbc.datasets.formats.bvh import format_bvh, person_files
+from skelbbc.datasets.formats.bvh_writing import format_bvh, person_files
 from skelbbc.datasets.formats.delimited import escaped
 from skelbbc.datasets.formats.kinect_writing import format_skeleton
 from skelbbc.datasets.store import SPLITS, Store
@@ -33,7 +33,7 @@ class ClipFolder:
         """Write or replace the files of the store's clip `row`."""
         about, stem = self.store.description, self._stem(row)
         fps = about.fps
-        if "keep every frame" not in about.steps[-1]:
+        if not any("keep every frame" in step for step in about.steps):
             fps *= self.store.shape[1] / self.store.lengths[row]
         self.files[row] = [f"{stem}.{self.format}"]
         if self.format == "csv":

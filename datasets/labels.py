@@ -10,7 +10,7 @@ from pathlib import Path
 
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.datasets.entries import CLIPS, TABLES, Entry
-from skelbbc.datasets.formats.manifests import SPLITS, Span, is_manifest, read_manifest
+from skelbbc.datasets.formats.manifests import SPLIT_NAMES, Span, is_manifest, read_manifest
 from skelbbc.datasets.formats.text import fault, plain_name, quoted
 from skelbbc.datasets.options import DataOptions
 from skelbbc.datasets.reader import video_of
@@ -58,10 +58,10 @@ def _from_names(where: object, clips: Sequence[Entry], options: DataOptions) -> 
     pattern = _compile(options.pattern) if options.pattern else None
     inner = defaultdict(set)
     for entry, folders in zip(clips, _folders(clips), strict=True):
-        split = SPLITS[folders.pop(0).lower()] if folders and folders[0].lower() in SPLITS else ""
+        split = SPLIT_NAMES[folders.pop(0).lower()] if folders and folders[0].lower() in SPLIT_NAMES else ""
         fields = _fields(pattern, entry) if pattern else {}
         if fields is not None and (label := fields.get("label") or next(iter(folders), "")):
-            split = SPLITS.get((fields.get("split") or split).lower(), "")
+            split = SPLIT_NAMES.get((fields.get("split") or split).lower(), "")
             labels.spans[entry] = [Span(label, fields.get("subject") or "", split)]
             if len(folders) > 1 and not pattern:
                 inner[folders[1]].add(label)
@@ -94,7 +94,7 @@ def _folders(clips: Sequence[Entry]) -> list[list[str]]:
     if len({entry.root for entry in clips}) > 1:  # each folder or archive that was named may be a split or a class
         roots = [plain_name(entry.root.stem if entry.zipped else entry.root.name) for entry in clips]
         paths = [
-            [root, *path] if not path or (root.lower() in SPLITS and root != path[0]) else path
+            [root, *path] if not path or (root.lower() in SPLIT_NAMES and root != path[0]) else path
             for root, path in zip(roots, paths, strict=True)
         ]
     while len({tuple(path[:1]) for path in paths}) == 1 and any(len(path) > 1 for path in paths):

@@ -1,9 +1,8 @@
 """A user's own clips and recordings."""
 
 import posixpath
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,16 @@ from numpy.typing import NDArray
 
 from skelbbc.core.errors import DataError, UsageError, suggestion
 from skelbbc.datasets import conventions, limits, skeletons
-from skelbbc.datasets.building import Plan, left_out, skip
+from skelbbc.datasets.building import Plan
 from skelbbc.datasets.entries import CLIPS, TABLES, Entry
-from skelbbc.datasets.formats.arrays import Hints
 from skelbbc.datasets.formats.manifests import Span
 from skelbbc.datasets.formats.recording import Recording
-from skelbbc.datasets.formats.text import plain_name
+from skelbbc.datasets.formats.text import natural, plain_name
 from skelbbc.datasets.labels import find_labels
 from skelbbc.datasets.options import LABELLING, READING, DataOptions
-from skelbbc.datasets.reader import Reader
+from skelbbc.datasets.reader import Reader, hints_for
 from skelbbc.datasets.shaping import Shaper
+from skelbbc.datasets.skipping import left_out, skip
 from skelbbc.datasets.splits import by_subject
 from skelbbc.datasets.store import Clip, Description
 from skelbbc.motion.resample import FRAMES
@@ -32,18 +31,12 @@ class Unlabelled(DataError):
     """The clips have neither folders, a manifest nor a pattern."""
 
 
-def natural(names: Iterable[str]) -> list[str]:
-    """Distinct and sorted, with 2 before 10."""
-    return sorted(set(names), key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name.casefold()), name))
-
-
 def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions) -> Plan[Entry]:
     options.only("your own clips", "frames", *READING, *LABELLING)
     beside = next((entry for entry in entries if posixpath.basename(entry.name).lower() == "skeleton.json"), None)
     beside = beside if sum(entry.stem.lower() == "skeleton" for entry in entries) == 1 else None
     skeleton = skeletons.named(options.skeleton) if options.skeleton else skeletons.load(beside) if beside else None
-    joints = len(skeleton.joints) if skeleton else None
-    read = Reader(entries, Hints(joints, options.order, flat=options.units == "px" or bool(options.pixels)))
+    read = Reader(entries, hints_for(options, skeleton))
     strays = _strays(entries, read)
     no_clips = {beside, *strays, *(frame for frames in read.videos.values() for frame in frames[1:])}
     labels = find_labels(where, [entry for entry in entries if entry not in no_clips], options)
@@ -65,10 +58,8 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
         poses, fps = convention.poses(entry, recording), options.fps or recording.fps or convention.fps
         stem, window = _stem(entry), options.window_frames(fps)
         whole = len(poses) if window else len(poses.unpadded())
-        clip_id, seen = (
-            stem if stems[stem] == 1 else plain_name(f"{entry.root.name}/{entry.name}"),
-            set[tuple[int, int]](),
-        )
+        clip_id = stem if stems[stem] == 1 else plain_name(f"{entry.root.name}/{entry.name}")
+        seen = set[tuple[int, int]]()
         for span in labels.spans[entry]:
             split = "test" if span.subject in testing else span.split or "train"
             about = {

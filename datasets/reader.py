@@ -21,7 +21,8 @@ from skelbbc.datasets.formats.json_clips import load_json, read_json
 from skelbbc.datasets.formats.matlab import read_mat
 from skelbbc.datasets.formats.recording import Recording
 from skelbbc.datasets.formats.tables import read_table
-from skelbbc.motion import NTU
+from skelbbc.datasets.options import DataOptions
+from skelbbc.motion import NTU, Skeleton
 
 _UNNAMED = {".npy": read_npy, ".mat": read_mat, ".json": read_json} | dict.fromkeys(TABLES, read_table)
 
@@ -43,6 +44,11 @@ def needed_beside(clip: Entry) -> list[Entry]:
 def video_of(file: object) -> str | None:
     """OpenPose writes a file for each frame. This is what the names of one video's files start with."""
     return match[1] if (match := re.fullmatch(r"(.*?)_?\d{12}_keypoints\.json", str(file))) else None
+
+
+def hints_for(options: DataOptions, skeleton: Skeleton | None) -> Hints:
+    joints = len(skeleton.joints) if skeleton else None
+    return Hints(joints, options.order, flat=options.units == "px" or bool(options.pixels))
 
 
 class Reader:

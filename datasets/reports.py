@@ -6,9 +6,9 @@ import numpy as np
 
 from skelbbc.core.errors import DataError
 from skelbbc.core.progress import log
+from skelbbc.datasets.formats.text import natural
 from skelbbc.datasets.images.published import PUBLISHED
 from skelbbc.datasets.named import NAMED
-from skelbbc.datasets.own import natural
 from skelbbc.datasets.sources import data_home
 from skelbbc.datasets.store import SPLITS, Store
 from skelbbc.image import ImageDomain

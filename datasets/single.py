@@ -9,12 +9,11 @@ from skelbbc.core.errors import DataError
 from skelbbc.core.progress import log
 from skelbbc.datasets import conventions, skeletons
 from skelbbc.datasets.entries import Entry, one_recording
-from skelbbc.datasets.formats.arrays import Hints
 from skelbbc.datasets.formats.recording import Floats, Recording
 from skelbbc.datasets.geometry import body_height
 from skelbbc.datasets.named import sbu, utd_mhad
 from skelbbc.datasets.options import READING, DataOptions
-from skelbbc.datasets.reader import Reader, needed_beside
+from skelbbc.datasets.reader import Reader, hints_for, needed_beside
 from skelbbc.datasets.shaping import BODY
 from skelbbc.motion import SKELETONS, Skeleton
 
@@ -37,8 +36,7 @@ def read_motion(path: Path, options: DataOptions | None = None) -> Motion:
         return Motion(sbu.poses_of(entry).joints[: options.persons], SKELETONS["sbu"], options.fps or sbu.FPS)
     if utd_mhad.is_clip(entry):
         options = replace(DataOptions(skeleton="utd-mhad", up="y", fps=30), **options.given)
-    joints = len(skeletons.named(options.skeleton).joints) if options.skeleton else None
-    hints = Hints(joints, options.order, flat=options.units == "px" or bool(options.pixels))
+    hints = hints_for(options, skeletons.named(options.skeleton) if options.skeleton else None)
     ((_, recording),) = conventions.sample([entry], Reader(needed_beside(entry), hints))
     recording = _without_anchor(recording)
     convention = _convention(entry, recording, options)

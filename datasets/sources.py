@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,20 +15,19 @@ from skelbbc.core.errors import DataError, UsageError, suggestion
 from skelbbc.core.files import digest
 from skelbbc.core.progress import log
 from skelbbc.datasets import own, preprocessed, synthetic
-from skelbbc.datasets.building import Plan, build, refuse_damage, tidy
-from skelbbc.datasets.entries import CLIPS, Entry, scan
+from skelbbc.datasets.building import Plan, build
+from skelbbc.datasets.entries import CLIPS, PICKLES, Entry, scan
 from skelbbc.datasets.images import published, recognising
 from skelbbc.datasets.images import synthetic as synthetic_images
 from skelbbc.datasets.images.building import ImagePlan, build_images
 from skelbbc.datasets.images.published import PUBLISHED
-from skelbbc.datasets.labels import find_manifest
 from skelbbc.datasets.named import NAMED, how_to_get
 from skelbbc.datasets.options import DataOptions
 from skelbbc.datasets.reader import needed_beside
-from skelbbc.datasets.shaping import Shaper, complete
-from skelbbc.datasets.store import FORMAT, Clip, Description, Store
-from skelbbc.motion import NTU
-from skelbbc.motion.resample import FRAMES
+from skelbbc.datasets.recognising import motion_plan, named_set
+from skelbbc.datasets.skipping import refuse_damage
+from skelbbc.datasets.staging import tidy
+from skelbbc.datasets.store import FORMAT, Store
 
 VERSION = 1  # of the preparation: raise it when the same files and options would give other clips
 SYNTHETIC = ("synthetic", synthetic_images.NAME)  # these need no files
@@ -67,7 +66,7 @@ def open_data(source: str | Path, options: DataOptions | None = None, *, strict:
     if name == "synthetic":
         options.only("synthetic motion", "frames")
         key = digest([FORMAT.version, VERSION, synthetic.VERSION, options.given])
-        return _current(data_home() / "cache" / f"synthetic-{key}.h5", key, lambda: _synthetic(options))
+        return _current(data_home() / "cache" / f"synthetic-{key}.h5", key, lambda: synthetic.plan(options))
     if name == synthetic_images.NAME:
         options.only("synthetic images")
         key = digest([FORMAT.version, VERSION, synthetic_images.VERSION])
@@ -89,11 +88,11 @@ def open_data(source: str | Path, options: DataOptions | None = None, *, strict:
         key = _key(None, images.entries, options)
         target = data_home() / "cache" / f"{images.known or stem}-{key}.h5"
         return _current(target, key, partial(images.plan, stem, path, options), strict=strict)
-    known, key = _recognise(entries, options), _key(None, entries, options)
+    known, key = named_set(entries, options), _key(None, entries, options)
     name = known or stem
     strict = strict or known == "utd-mhad"  # small and complete: `data prepare` can skip a clip on purpose
     target = data_home() / "cache" / f"{name}-{key}.h5"
-    return _current(target, key, lambda: _plan(name, known, path, entries, options), strict=strict)
+    return _current(target, key, lambda: motion_plan(name, known, path, entries, options), strict=strict)
 
 
 def prepare(
@@ -131,11 +130,11 @@ def prepare(
         if images:
             return images.plan(name, found[0], options, workers)
         try:
-            return _plan(name, name if name in NAMED else None, found[0], entries, options)
+            return motion_plan(name, name if name in NAMED else None, found[0], entries, options)
         except own.Unlabelled:
-            if not (known := _recognise(entries, options)):
+            if not (known := named_set(entries, options)):
                 raise
-            return _plan(known, known, found[0], entries, options)
+            return motion_plan(known, known, found[0], entries, options)
 
     target, key = data_home() / f"{store_as or name}.h5", _key(name, images.entries if images else entries, options)
     return _current(target, key, plan, strict=strict, workers=workers, keep=replaced_stores())
@@ -143,7 +142,7 @@ def prepare(
 
 def _is_store(path: Path) -> bool:
     """Also true of a file that is nothing else, so that opening it says what is wrong."""
-    if not path.is_file() or path.suffix.lower() in (*CLIPS, ".zip", ".npz", ".pkl", ".pickle"):
+    if not path.is_file() or path.suffix.lower() in (*CLIPS, ".zip", ".npz", *PICKLES):
         return False
     if recognising.is_image_file(path.name):
         return False
@@ -168,42 +167,6 @@ def _key(name: str | None, entries: list[Entry], options: DataOptions) -> str:
     files = [digest([(str(e), e.size, e.stamp) for e in entries[n : n + 1000]]) for n in range(0, len(entries), 1000)]
     named = [(entry.size, entry.stamp) for entry in map(Entry.of, options.files)]
     return digest([FORMAT.version, VERSION, name, options.given, files, named])
-
-
-def _recognise(entries: list[Entry], options: DataOptions) -> str | None:
-    """The named set that these files are, unless a user has labelled them in some way of their own."""
-    if options.pattern or find_manifest(entries, options):
-        return None
-    count = sum(entry.suffix in CLIPS and entry.suffix != ".c3d" for entry in entries)
-    for name, known in NAMED.items():
-        if 2 * len(clips := list(filter(known.is_clip, entries))) < max(count, 1):
-            continue
-        if name in ("hdm05", "sbu"):  # their folders are part of the set
-            return name
-        places = {(entry.folder, re.findall(r"a(\d+)", entry.stem.lower())[0]) for entry in clips}
-        folders, actions = map(set, zip(*places, strict=True))
-        if (
-            len(folders) > 1
-            and len(places) == len(actions)
-            and not re.search("ntu|skeleton|60|120", min(folders), re.I)
-        ):
-            return None  # sorted into classes
-        return "ntu120" if name == "ntu60" and max(map(int, actions)) > 60 else name
-    return None
-
-
-def _plan(name: str, known: str | None, where: Path, entries: list[Entry], options: DataOptions) -> Plan[Any]:
-    if known and (clips := [entry for entry in entries if NAMED[known].is_clip(entry)]):
-        return NAMED[known].plan(known, where, entries if known == "hdm05" else clips, options)  # it needs the ASFs
-    if preprocessed.holds_one(entries):
-        plan = preprocessed.plan(name, where, entries, options)
-        names = plan.description.name, plan.description.skeleton and plan.description.skeleton.name
-        if known and names != (known, known) and "ntu" not in known:
-            raise DataError(f"{where}: this is not {NAMED[known].title}. Prepare it under a name of your own.")
-        return plan
-    if known and not any(entry.suffix == ".c3d" for entry in entries):
-        raise DataError(f"{where}: found no clips named like {NAMED[known].example}. {how_to_get(known)}")
-    return own.plan(name, where, entries, options)
 
 
 def _current(
@@ -237,22 +200,3 @@ def _current(
     if damaged := sum(entry["damaged"] for entry in store.description.skipped):
         log.warning("Skipped as damaged: %d. `skelbbc data info` lists them; --strict stops at the first.", damaged)
     return store
-
-
-def _synthetic(options: DataOptions) -> Plan[int]:
-    """Odd subjects train and even ones test. The generator's seed is fixed, so `--seed` does not change the data."""
-    raw, labels, subjects = (values.numpy() for values in synthetic.generate(frames=FRAMES))
-    shape = Shaper(NTU, options.frames or FRAMES)
-
-    def clips(row: int) -> Iterator[Clip]:
-        name, subject = f"synthetic-{row:04d}", int(subjects[row])
-        about = {"id": name, "label": int(labels[row]), "subject": str(subject)}
-        yield shape(
-            name, complete(name, raw[row].astype(float), NTU), split="train" if subject % 2 else "test", **about
-        )
-
-    steps = [f"generate synthetic motion, version {synthetic.VERSION}", *shape.steps]
-    description = Description(
-        "synthetic", synthetic.CLASSES, NTU, synthetic.FPS, steps, synthetic=True, rules="synthetic"
-    )
-    return Plan(description, shape.frames, range(len(raw)), clips, parallel=False)

@@ -1,12 +1,10 @@
 """The dataset store: one HDF5 file of clips or images, read lazily."""
 
-import hashlib
 import json
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
-from itertools import islice, pairwise
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +18,7 @@ from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.examples import Examples
 from skelbbc.core.extras import Extras
 from skelbbc.core.files import Format
-from skelbbc.core.hdf5 import explained, put, reading, reserve, writing
-from skelbbc.datasets.geometry import body_height
+from skelbbc.core.hdf5 import explained, reading
 from skelbbc.datasets.graphs import Graphs
 from skelbbc.image import ImageDomain
 from skelbbc.motion import MotionDomain, Skeleton
@@ -29,8 +26,6 @@ from skelbbc.motion import MotionDomain, Skeleton
 FORMAT = Format("store", 1)
 SPLITS = {"train": 0, "val": 1, "test": 2}
 _ADVICE = "If it is one, delete it and prepare the data again."
-_CONTENT = ("name", "classes", "skeleton", "fps", "steps", "units", "synthetic")  # what the fingerprint covers
-_BLOCK = 64  # clips written at a time
 
 
 @dataclass(frozen=True)
@@ -69,89 +64,6 @@ class Clip:
     lost: int = 0  # joint positions that were filled in
     height: float | None = None  # of the body, if it has been measured
     recording: str = ""  # shared by clips that are cut from one, and so belong to one split
-
-
-def write_store(
-    path: Path,
-    description: Description,
-    clips: Iterable[Clip],
-    *,
-    pad_to: tuple[int, int] | None = None,
-    compress: bool = False,
-) -> "Store":
-    """Stream clips into a new store. Nothing appears at `path` unless all of them were written.
-
-    They need one shape, unless they are padded with absence to so many persons and frames.
-    """
-    described = asdict(description)
-    fingerprint = hashlib.sha256(json.dumps({key: described[key] for key in _CONTENT} | {"name": None}).encode())
-    columns: dict[str, list[Any]] = defaultdict(list)
-    clips = iter(clips)
-    with writing(path, FORMAT) as file:
-        while block := list(islice(clips, _BLOCK)):
-            arrays = {"clips": padded([clip.joints for clip in block], pad_to)}
-            if scores := [clip.scores for clip in block if clip.scores is not None]:
-                arrays["scores"] = padded(scores, pad_to)
-            for name, values in arrays.items():
-                append(file, name, values, compress)
-            for row, clip in enumerate(block):
-                fingerprint.update(repr((clip.id, int(clip.label), clip.split)).encode())
-                for values in arrays.values():
-                    fingerprint.update(values[row : row + 1].data)
-            for name, values in _index(block).items():
-                columns[name].append(values)
-        if not columns:
-            raise DataError(f"{description.name}: there are no clips to store.")
-        index = {name: np.concatenate(parts) for name, parts in columns.items()}
-        if len(np.unique(index["ids"])) < len(index["ids"]):
-            raise DataError(f"{description.name}: two clips have the same id.")
-        if len(file.get("scores", index["ids"])) != len(index["ids"]):
-            raise DataError(f"{description.name}: either all clips have scores, or none.")
-        height = round(float(np.median(index.pop("heights"))), 4)
-        finish(file, index, described | {"body_height": height, "fingerprint": fingerprint.hexdigest()[:16]})
-    return Store(path)
-
-
-def finish(file: h5py.File, index: dict[str, NDArray[Any]], described: dict[str, Any]) -> None:
-    put(file, index | {"description": np.array([json.dumps(described).encode()])})
-
-
-def _index(clips: list[Clip]) -> dict[str, NDArray[Any]]:
-    identity = np.eye(clips[0].joints.shape[-1])
-    return {
-        "ids": np.array([clip.id.encode(errors="backslashreplace") for clip in clips]),
-        "subjects": np.array([clip.subject.encode(errors="backslashreplace") for clip in clips]),
-        "labels": np.array([clip.label for clip in clips], dtype=np.int64),
-        "splits": np.array([SPLITS[clip.split] for clip in clips]),
-        "lengths": np.array([clip.length for clip in clips]),
-        "lost": np.array([clip.lost for clip in clips]),
-        "origins": np.array([clip.origin for clip in clips], dtype=np.float32),
-        "rotations": np.array([identity if clip.rotation is None else clip.rotation for clip in clips], np.float32),
-        "heights": np.array([clip.height or body_height(clip.joints) for clip in clips]),
-    }
-
-
-def padded(arrays: list[NDArray[np.float32]], pad_to: tuple[int, int] | None) -> NDArray[np.float32]:
-    shape = (*pad_to, *arrays[0].shape[2:]) if pad_to else arrays[0].shape
-    stacked = np.zeros((len(arrays), *shape), "<f4")
-    for row, values in zip(stacked, arrays, strict=True):
-        if not pad_to and values.shape != shape:
-            raise DataError(f"A store's clips need one shape, but found {shape} and {values.shape}.")
-        row[: len(values), : values.shape[1]] = values
-    return stacked
-
-
-def append(file: h5py.File, name: str, values: NDArray[Any], compress: bool = False) -> None:
-    shape = values.shape[1:]
-    reserve(file, values)
-    if name not in file:
-        layout = {"maxshape": (None, *shape), "chunks": (1, *shape), "compression": "lzf" if compress else None}
-        file.create_dataset(name, (0, *shape), values.dtype, fletcher32=True, **layout)
-    column = file[name]
-    if column.shape[1:] != shape:
-        raise DataError(f"A store's {name} need one shape, but found {column.shape[1:]} and {shape}.")
-    column.resize(len(column) + len(values), axis=0)
-    column[-len(values) :] = values
 
 
 def _decoded(texts: NDArray[np.bytes_]) -> NDArray[np.str_]:

@@ -1,14 +1,20 @@
 """Seeded synthetic motion on the NTU skeleton: varied bodies perform the actions in front of a noisy depth camera."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from skelbbc.core.errors import UsageError
+from skelbbc.datasets.building import Plan
+from skelbbc.datasets.options import DataOptions
+from skelbbc.datasets.shaping import Shaper, complete
+from skelbbc.datasets.store import Clip, Description
 from skelbbc.datasets.synthetic_actions import ACTIONS
 from skelbbc.motion.kinematics import forward_kinematics, rotation_matrices
 from skelbbc.motion.layouts import NTU
+from skelbbc.motion.resample import FRAMES
 
 CLASSES: tuple[str, ...] = tuple(ACTIONS)
 FPS: float = 30.0  # of a 60-frame clip; other lengths sample the same two seconds
@@ -108,6 +114,23 @@ def generate(*, subjects: int = 16, takes: int = 4, frames: int = 60, seed: int 
     left_handed = dice.uniform("subject", 0, 1)[..., None, None] < 0.2
     joints = torch.where(left_handed, joints[:, :, _OPPOSITE] * joints.new_tensor([-1, 1, 1]), joints)
     return _sense(_view(joints, dice), dice)[:, None], labels, people
+
+
+def plan(options: DataOptions) -> Plan[int]:
+    """Odd subjects train and even ones test. The generator's seed is fixed, so `--seed` does not change the data."""
+    raw, labels, subjects = (values.numpy() for values in generate(frames=FRAMES))
+    shape = Shaper(NTU, options.frames or FRAMES)
+
+    def clips(row: int) -> Iterator[Clip]:
+        name, subject = f"synthetic-{row:04d}", int(subjects[row])
+        about = {"id": name, "label": int(labels[row]), "subject": str(subject)}
+        yield shape(
+            name, complete(name, raw[row].astype(float), NTU), split="train" if subject % 2 else "test", **about
+        )
+
+    steps = [f"generate synthetic motion, version {VERSION}", *shape.steps]
+    description = Description("synthetic", CLASSES, NTU, FPS, steps, synthetic=True, rules="synthetic")
+    return Plan(description, shape.frames, range(len(raw)), clips, parallel=False)
 
 
 def _perform(labels: Tensor, frames: int, dice: _Dice) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skelbbc.core.errors import DataError, UsageError
-from skelbbc.datasets import Clip, Description, Store, open_data, write_store
+from skelbbc.datasets import Clip, Description, Store, export, open_data, write_store
 
 
 def test_real_utd_mhad(shared):
@@ -82,6 +82,16 @@ def test_graphs_batch_in_pytorch_geometric_and_never_join_two_persons(tmp_path, 
     assert set(map(tuple, batch.edge_index.T.tolist())) == expected
     np.testing.assert_array_equal(batch.x[10 + 5 + 3], joints[1, 1, :, 3])
     assert (batch.y.tolist(), batch.present[7].tolist()) == ([0, 1, 2], [True, True, False, False])
+
+
+def test_a_store_that_names_no_steps_is_exported_at_its_own_speed(tmp_path, domain):
+    clip = Clip("walk", np.ones((1, 4, 5, 3), np.float32), 0, "", "train", 8, np.zeros(3), height=1.7)
+    store = write_store(tmp_path / "s.h5", Description("s", "a", domain.skeleton, 20, []), [clip])
+
+    export(store, tmp_path / "out", "csv")
+
+    times = np.loadtxt(tmp_path / "out/walk.csv", delimiter=",", skiprows=1, usecols=1)
+    assert times.tolist() == [0, 0.1, 0.2, 0.3]
 
 
 def test_litter_case_and_nesting_do_not_change_the_data(clip_folder, tmp_path):

@@ -8,8 +8,8 @@ from skelbbc.core.errors import DataError
 from skelbbc.datasets.formats.delimited import read_rows, trimmed, unescaped
 from skelbbc.datasets.formats.text import Row, decode, fault, numbers, plain_name, quoted, words_of
 
-SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLIT_NAMES |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 _COLUMNS = {  # the earlier of a role's forms wins
     "file": ("file(name|path)?", "path", "(clip|recording|video)(name|path|id)?"),
     "label": ("label(name)?", "class(name)?", "(action|activity|category)(name)?"),
@@ -76,7 +76,7 @@ def read_manifest(manifest: object, data: bytes) -> list[tuple[int, str, Span]]:
         row = defaultdict(str, {role: unescaped(cells[n]) for role, n in roles.items() if n < len(cells)})
         if blank := next((role for role in ("file", "label") if not row[role]), None):
             raise fault(manifest, line, f"the {blank} is blank")
-        if row["split"] and row["split"].lower() not in SPLITS:
+        if row["split"] and row["split"].lower() not in SPLIT_NAMES:
             raise fault(manifest, line, f"the split must be train, val or test, not {quoted(row['split'])}")
         texts = [row[role + (unit or "")] for role in ("start", "end")]
         start, end = (float(numbers(manifest, [(line, [text])])[0]) / scale if text else None for text in texts)
@@ -84,6 +84,6 @@ def read_manifest(manifest: object, data: bytes) -> list[tuple[int, str, Span]]:
             raise fault(manifest, line, "start and end count frames. For seconds, name the columns start_s and end_s")
         if (start or 0) < 0 or (end is not None and end <= (start or 0)):
             raise fault(manifest, line, "the start must be 0 or more, and before the end")
-        split = SPLITS.get(row["split"].lower(), "")
+        split = SPLIT_NAMES.get(row["split"].lower(), "")
         found.append((line, row["file"], Span(row["label"], row["subject"], split, start, end, seconds)))
     return found

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 
 import charset_normalizer
@@ -27,6 +27,11 @@ def decode(source: object, data: bytes) -> str:
 def plain_name(name: str) -> str:
     """The same on macOS and elsewhere, and printable even if a file's name is not UTF-8."""
     return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="backslashreplace"))
+
+
+def natural(names: Iterable[str]) -> list[str]:
+    """Distinct and sorted, with 2 before 10."""
+    return sorted(set(names), key=lambda name: (re.sub(r"\d+", lambda n: n[0].zfill(20), name.casefold()), name))
 
 
 def split_lines(text: str) -> list[Row]:

@@ -13,9 +13,9 @@ from skelbbc.core.errors import DataError
 from skelbbc.datasets import limits
 from skelbbc.datasets.entries import Entry
 from skelbbc.datasets.formats.arrays import npy_array
+from skelbbc.datasets.formats.text import natural
 from skelbbc.datasets.images.building import BLOCK_BYTES, SPLIT_NAMES, Block, ImagePlan, Pixels, about
 from skelbbc.datasets.options import DataOptions
-from skelbbc.datasets.own import natural
 from skelbbc.datasets.preprocessed import MAX_CLASSES
 from skelbbc.datasets.preprocessed.streams import Stream, keys
 from skelbbc.datasets.store import SPLITS

@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 from skelbbc.core.errors import DataError
 from skelbbc.core.hdf5 import writing
 from skelbbc.core.progress import track
-from skelbbc.datasets.building import refuse_damage, report_damage, staged
+from skelbbc.datasets.skipping import refuse_damage, report_damage
 from skelbbc.datasets.splits import Texts, by_class
-from skelbbc.datasets.store import FORMAT, SPLITS, Description, Store, append, finish
+from skelbbc.datasets.staging import staged
+from skelbbc.datasets.store import FORMAT, SPLITS, Description, Store
+from skelbbc.datasets.store_writing import append, finish
 
 Pixels = NDArray[Any]  # (images, channels, height, width): uint8, or float32 in [0, 1]
 

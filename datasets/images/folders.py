@@ -15,13 +15,13 @@ import numpy as np
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.progress import log
 from skelbbc.datasets import limits
-from skelbbc.datasets.building import MAX_WORKERS, left_out, skip
+from skelbbc.datasets.building import MAX_WORKERS
 from skelbbc.datasets.entries import Entry
-from skelbbc.datasets.formats.text import plain_name
+from skelbbc.datasets.formats.text import natural, plain_name
 from skelbbc.datasets.images.building import BLOCK_BYTES, SPLIT_NAMES, Block, ImagePlan, Pixels, about
 from skelbbc.datasets.images.pictures import PICTURES, decode, natural_shape
 from skelbbc.datasets.options import DataOptions
-from skelbbc.datasets.own import natural
+from skelbbc.datasets.skipping import left_out, skip
 
 UNREAD = (".bmp", ".gif", ".webp", ".tif", ".tiff", ".heic", ".avif")  # listed as left out
 MODEST_SIDE, DEFAULT_SIDE = 128, 32

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from skelbbc.datasets.building import left_out
 from skelbbc.datasets.entries import Entry
+from skelbbc.datasets.skipping import left_out
 
 K = TypeVar("K", str, tuple[int, ...])
 

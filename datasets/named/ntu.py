@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from skelbbc.core.errors import DataError, choose
-from skelbbc.datasets.building import Plan, left_out
+from skelbbc.datasets.building import Plan
 from skelbbc.datasets.entries import Entry
 from skelbbc.datasets.formats import kinect
 from skelbbc.datasets.named.common import coverage, distinct
@@ -14,6 +14,7 @@ from skelbbc.datasets.named.ntu_lists import CLASSES, MISSING, TRAINING_SUBJECTS
 from skelbbc.datasets.options import DataOptions
 from skelbbc.datasets.pipelines import pipeline_for
 from skelbbc.datasets.shaping import complete
+from skelbbc.datasets.skipping import left_out
 from skelbbc.datasets.splits import Index, Texts, with_validation
 from skelbbc.datasets.store import Clip, Description
 from skelbbc.motion import NTU

@@ -9,7 +9,7 @@ import numpy as np
 
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.datasets import bodies, conventions
-from skelbbc.datasets.building import Plan, left_out
+from skelbbc.datasets.building import Plan
 from skelbbc.datasets.entries import CLIPS, PICKLES, Entry
 from skelbbc.datasets.named import ntu
 from skelbbc.datasets.named.ntu_lists import CLASSES, MISSING
@@ -19,6 +19,7 @@ from skelbbc.datasets.preprocessed import annotations, padded, smart
 from skelbbc.datasets.preprocessed.rows import Row, Rows, pick_split
 from skelbbc.datasets.preprocessed.streams import keys
 from skelbbc.datasets.shaping import Shaper
+from skelbbc.datasets.skipping import left_out
 from skelbbc.datasets.splits import by_subject, with_validation
 from skelbbc.datasets.store import Clip, Description
 from skelbbc.motion import NTU
