@@ -32,7 +32,7 @@ def film(tmp_path):
     """Writes a GIF, and reads its frames (frames, height, width, RGB) and delays."""
 
     def make(*panels, skeleton=STICK, **settings):
-        write_gif(tmp_path / "clip.gif", panels, skeleton, **settings)
+        write_gif(str(tmp_path / "clip.gif"), panels, skeleton, **settings)
         with Image.open(tmp_path / "clip.gif") as gif:
             assert gif.info["loop"] == 0
             read = [(np.array(frame.convert("RGB")), frame.info["duration"]) for frame in ImageSequence.Iterator(gif)]
@@ -230,7 +230,7 @@ def test_an_svg_is_vectors_and_literal_text_whatever_matplotlib_is_set_to(tmp_pa
 
 
 def test_a_pdf_is_vectors_with_embedded_literal_text(tmp_path):
-    write_strip(tmp_path / "a.pdf", [Panel(sliding(), "$a_b$")], STICK, frames=1)
+    write_strip(str(tmp_path / "a.pdf"), [Panel(sliding(), "$a_b$")], STICK, frames=1)
     data = (tmp_path / "a.pdf").read_bytes()
     streams = b"".join(zlib.decompress(found) for found in re.findall(rb">>\nstream\n(x.*?)\nendstream", data, re.S))
     assert b"/FontFile2" in data and b"/Subtype /Image" not in data

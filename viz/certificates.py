@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from skelbbc.core.files import atomic
+from skelbbc.viz.phrases import percent, rounded, scope, span
 from skelbbc.viz.sheets import Sheet, csv_text, one_line
-from skelbbc.viz.tables import Document, percent, rounded, scope, span
-from skelbbc.viz.words import radius_unit, words
+from skelbbc.viz.words import Document, radius_unit, words
 
 
 def summary(document: Document) -> Sheet:

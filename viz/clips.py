@@ -24,7 +24,7 @@ _BT601 = 6  # FFmpeg's number for the matrix that it converts RGB with; players 
 
 
 def write_gif(
-    path: Path,
+    path: str | Path,
     panels: Sequence[Panel],
     skeleton: Skeleton,
     *,
@@ -40,7 +40,7 @@ def write_gif(
     `turn` adds degrees to that. `unit` is that of the panels' `displacement`. Above 50 frames a second, or 1,000 in
     all, frames are skipped to keep the speed.
     """
-    film = _Film(panels, skeleton, fps, turn, *_GIF)
+    path, film = Path(path), _Film(panels, skeleton, fps, turn, *_GIF)
     palette = Image.new("P", (1, 1))
     palette.putpalette(colours.palette(film.stage.scale is not None).tobytes())
     images = film.images(path.name, heading, footer, unit, density=1)
@@ -52,7 +52,7 @@ def write_gif(
 
 
 def write_mp4(
-    path: Path,
+    path: str | Path,
     panels: Sequence[Panel],
     skeleton: Skeleton,
     *,
@@ -64,7 +64,7 @@ def write_mp4(
 ) -> None:
     """As `write_gif`, in H.264 at twice the size, with up to 60 frames a second and 3,600 in all."""
     av = needs("av", "video")
-    film = _Film(panels, skeleton, fps, turn, *_MP4)
+    path, film = Path(path), _Film(panels, skeleton, fps, turn, *_MP4)
     rate = Fraction(film.count / film.seconds).limit_denominator(1001)
     with atomic(path) as partial, partial.open("wb") as file, av.open(file, "w", format="mp4") as video:
         stream = video.add_stream("libx264", rate, options={"crf": "18", "preset": "veryfast"})

@@ -1,17 +1,14 @@
 """A comparison's tables: as strings for the terminal, and as CSV, Markdown and LaTeX."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from skelbbc.core.errors import choose
 from skelbbc.core.progress import duration
 from skelbbc.viz import sheets
+from skelbbc.viz.phrases import budgets, rounded, source, span, subsets
 from skelbbc.viz.sheets import Sheet, one_line
-from skelbbc.viz.tables import budgets, rounded, source, span, subsets
-from skelbbc.viz.words import display_unit, words
-
-Document = Mapping[str, Any]
+from skelbbc.viz.words import Document, display_unit, words
 
 _ATTACKS = {"fgsm": "FGSM", "ce": "APGD-CE", "apgd": "APGD", "gradient-free": "Scores only"}
 _REJECTION = {"robust_error": "RErr", "tpr": "TPR", "fpr": "FPR", "noise_rejected": "Noise rejected"}
@@ -61,12 +58,12 @@ def _budgeted(table: Document) -> dict[str, Document]:
 
 def _remark(row: Document, table: Document, against: str) -> str:
     verdict = row["paired"] and row["paired"]["verdict"]
-    words: list[Any] = [
+    remarks: list[Any] = [
         "unreliable" if not row["reliable"] and verdict != "no better" else verdict and f"{verdict} than {against}",
         row["trained_at"] not in (None, table["threat"]["text"]) and f"trained at {row['trained_at']}",
         row["diverged"] and "diverged with seed " + ", ".join(str(each["seed"]) for each in row["diverged"]),
     ]
-    return one_line("; ".join(filter(None, words)))
+    return one_line("; ".join(filter(None, remarks)))
 
 
 def _main(document: Document, table: Document) -> Sheet:
@@ -80,11 +77,8 @@ def _main(document: Document, table: Document) -> Sheet:
         return f"{_share(row['published'][name])} ({shift})" if row["published"].get(name) else "-"
 
     def cells(row: Document) -> list[str]:
-        seconds, ratio, interval = (
-            _mean(row["training_seconds"]),
-            _mean(row["inference_ratio"]),
-            span(row["robust_interval"]),
-        )
+        seconds, ratio = _mean(row["training_seconds"]), _mean(row["inference_ratio"])
+        interval = span(row["robust_interval"])
         return [
             one_line(row["name"]),
             *[str(len(row["seeds"]))] * several,

@@ -1,15 +1,14 @@
 """A reproduced table, with our figures beside the published ones: as strings, and as CSV, Markdown and LaTeX."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from skelbbc.core.errors import choose
 from skelbbc.viz import sheets
+from skelbbc.viz.phrases import rounded, source, span
 from skelbbc.viz.sheets import Sheet, one_line
-from skelbbc.viz.tables import rounded, source, span
-
-Document = Mapping[str, Any]
+from skelbbc.viz.words import Document
 
 
 def tables(document: Document) -> list[Sheet]:

@@ -19,7 +19,7 @@ _LENS = Lens(270, (150, 320), reach=0.5)
 
 
 def write_strip(
-    path: Path,
+    path: str | Path,
     panels: Sequence[Panel],
     skeleton: Skeleton,
     *,
@@ -36,6 +36,7 @@ def write_strip(
     The ending of `path` chooses PNG, SVG or PDF. The times below count from `start` seconds. The rest is as in
     `write_gif`.
     """
+    path = Path(path)
     check(panels, skeleton, fps)
     if (kind := path.suffix[1:].lower()) not in STRIPS:
         raise UsageError(f"{path}: a strip is a .png, .svg or .pdf file.")

@@ -1,60 +1,13 @@
 """An evaluation's tables: as strings for the terminal, and as CSV, Markdown and LaTeX."""
 
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from skelbbc.core.errors import choose
 from skelbbc.viz import sheets
+from skelbbc.viz.phrases import alarms, budgets, counts_of, percent, rounded, scope, span, subsets
 from skelbbc.viz.sheets import Sheet, one_line
-from skelbbc.viz.words import Words, display_unit, words
-
-Document = Mapping[str, Any]
-
-
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
-
-
-def rounded(value: float | None, digits: int = 3, factor: float = 1.0) -> str:
-    """`factor` times `value`, to `digits` significant digits."""
-    return "-" if value is None else f"{float(f'{factor * value:.{digits}g}'):g}"
-
-
-def span(interval: list[float] | None) -> str:
-    """An interval in per cent, without the sign; empty where it is undefined."""
-    return "" if not interval or None in interval else f"{100 * interval[0]:.1f}–{100 * interval[1]:.1f}"
-
-
-def alarms(model: Document) -> list[Document]:
-    return [check for check in model["diagnostics"] if check["status"] == "alarm"]
-
-
-def scope(document: Document) -> str:
-    """What was measured on, such as '430 test clips of utd-mhad'."""
-    counts = " or ".join(f"{count:,}" for count in sorted({model["count"] for model in document["models"].values()}))
-    return f"{counts} {source(document, document['split'])}"
-
-
-def source(about: Document, split: str) -> str:
-    """Such as 'test clips of utd-mhad'."""
-    said, split = words(about), "validation" if split == "val" else split
-    return f"{split} {said.many} of {about['data']}" + f" (synthetic {said.mass})" * about["synthetic"]
-
-
-def budgets(attacks: Iterable[Document]) -> str:
-    """A note that gives the `budget` of each published attack, by its `title`."""
-    titles: dict[str, list[str]] = {}
-    for attack in attacks:
-        titles.setdefault(attack["budget"], []).append(attack["title"])
-    return "Budgets: " + "; ".join(f"{budget} for {', '.join(each)}" for budget, each in titles.items()) + "."
-
-
-def subsets(attacks: Iterable[list[Document]], whole: Iterable[Document], said: Words) -> list[str]:
-    """A note, if the entries of any attack have another `count` than the `whole`."""
-    everything = _counts(whole)
-    fewer = [f"{each[0]['title']} on {_counts(each)} {said.many}" for each in attacks if _counts(each) != everything]
-    return [f"Measured on a subset: {', '.join(fewer)}."] if fewer else []
+from skelbbc.viz.words import Document, display_unit, words
 
 
 def tables(document: Document) -> list[Sheet]:
@@ -100,7 +53,7 @@ def notes(document: Document) -> list[str]:
     models, protocols, said = document["models"].values(), _protocols(document), words(document)
     lines = ["Worst case: correct under every attack, with its 95% interval. Balanced: its mean over the classes."]
     if protocols:
-        used = ", ".join(f"{name.upper()} on {_counts(entries)} {said.many}" for name, entries in protocols.items())
+        used = ", ".join(f"{name.upper()} on {counts_of(entries)} {said.many}" for name, entries in protocols.items())
         lines.append(f"Published protocol ({used}): no budget, so the {said.change} is in brackets.")
     if any(model["rejection"] for model in models):
         lines.append(
@@ -128,10 +81,6 @@ def _protocols(document: Document, *, budgeted: bool = False) -> dict[str, list[
     entries = [entry for model in document["models"].values() for entry in model["paper"]]
     names = [entry["name"] for entry in entries if bool(entry.get("budget")) == budgeted]
     return {name: [entry for entry in entries if entry["name"] == name] for name in names}
-
-
-def _counts(entries: Iterable[Document]) -> str:
-    return " or ".join(map(str, sorted({entry["count"] for entry in entries})))
 
 
 def _published(document: Document, attacks: dict[str, list[Document]]) -> Sheet:

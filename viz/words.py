@@ -6,6 +6,8 @@ from typing import Any
 
 from skelbbc.core.errors import choose
 
+Document = Mapping[str, Any]  # results as JSON data, or a part of them
+
 
 @dataclass(frozen=True)
 class Words:
@@ -54,21 +56,21 @@ _WORDS = {
 _UNITS = {"m": ("mm", 1000.0, " mm"), "intensity": ("255ths", 255.0, "/255")}
 
 
-def words(document: Mapping[str, Any]) -> Words:
+def words(document: Document) -> Words:
     return choose("noun", document.get("noun", "clip"), _WORDS)
 
 
-def display_unit(document: Mapping[str, Any]) -> tuple[str, float]:
+def display_unit(document: Document) -> tuple[str, float]:
     """The name of the unit that sizes are shown in, and the factor that takes them there."""
     return _unit(document)[:2]
 
 
-def unit_suffix(document: Mapping[str, Any]) -> str:
+def unit_suffix(document: Document) -> str:
     """What follows a number in that unit, as in '10 mm' and '8/255'."""
     return _unit(document)[2]
 
 
-def radius_unit(document: Mapping[str, Any]) -> tuple[str, float, str]:
+def radius_unit(document: Document) -> tuple[str, float, str]:
     """What a certified radius measures, the factor that it is shown with, and what follows the number."""
     if document["units"] == "intensity":
         return "L2 distance", 1.0, ""
@@ -82,6 +84,6 @@ def image_change(sizes: Mapping[str, float]) -> str:
     return f"{largest} at most\n{mean} on average\nPSNR {sizes['psnr']:.1f} dB"
 
 
-def _unit(document: Mapping[str, Any]) -> tuple[str, float, str]:
+def _unit(document: Document) -> tuple[str, float, str]:
     units = document["units"]
     return _UNITS.get(units, (units, 1.0, f" {units}"))

@@ -12,12 +12,11 @@ import jinja2
 from skelbbc import __version__
 from skelbbc.core.files import atomic
 from skelbbc.motion.skeleton import Skeleton
-from skelbbc.viz import certificates, tables
+from skelbbc.viz import certificates, phrases
 from skelbbc.viz.report import plots
 from skelbbc.viz.report.examples import Example, Fooled, packed
 from skelbbc.viz.report.gallery import ImageExample, exhibit
-from skelbbc.viz.tables import Document
-from skelbbc.viz.words import display_unit, unit_suffix, words
+from skelbbc.viz.words import Document, display_unit, unit_suffix, words
 
 
 def write_report(
@@ -62,7 +61,7 @@ def _write(path: str | Path, document: Document, script: str = "", sources: str 
     text = page.render(
         document=document,
         models=document["models"],
-        scope=tables.scope(document),
+        scope=phrases.scope(document),
         words=words(document),
         policy=f"{policy}; form-action 'none'",
         style=style,
@@ -84,7 +83,9 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {each.__name__: each for each in (tables.percent, tables.span, tables.rounded, tables.alarms)}
+    templates.filters |= {
+        each.__name__: each for each in (phrases.percent, phrases.span, phrases.rounded, phrases.alarms)
+    }
     templates.filters |= {"across": _across, "thousands": "{:,}".format}
     templates.filters |= {"certificate_summary": certificates.summary, "certified_accuracy": plots.certified_accuracy}
     return templates
