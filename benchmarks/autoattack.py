@@ -21,10 +21,10 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=100)
     parser.add_argument("--eps", default="8/255")
     parser.add_argument("--on", default="test")
-    given = parser.parse_args()
-    run = runs.Run(given.run)
-    model, store = freeze(runs.load_model(run, given.model), fold=False), run.data()
-    examples, threat = store.split(given.on).limit(given.limit), store.domain.threat(eps=given.eps)
+    options = parser.parse_args()
+    run = runs.Run(options.run)
+    model, store = freeze(runs.load_model(run, options.model), fold=False), run.data()
+    examples, threat = store.split(options.on).limit(options.limit), store.domain.threat(eps=options.eps)
     batch, parts = next(examples.batches(len(examples))), {name: store.split(name) for name in ("train", "val")}
     print(f"{hardware()}; {len(examples)} images at {store.domain.format_threat(threat)}")
 

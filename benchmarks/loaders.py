@@ -10,23 +10,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from ntu_data import BATCH, plain, write_files
+from ntu_data import BATCH, parsers, write_files
 from timing import hardware, race
 
 from skelbbc import datasets
-from skelbbc.datasets.formats.kinect import read_bodies
 from skelbbc.motion import NTU
 from skelbbc.training.loop import batch_rows
 
 
 def parsing(folder: Path, files: int, repeats: int) -> None:
-    paths = write_files(folder / "raw", files)
-    np.testing.assert_array_equal(read_bodies("", paths[0].read_bytes()).joints, plain(paths[0], 3).joints)
-    steps = (
-        lambda: [plain(path, 12).frames for path in paths],
-        lambda: [plain(path, 3).frames for path in paths],
-        lambda: [read_bodies(path, path.read_bytes()).frames for path in paths],
-    )
+    steps = list(parsers(write_files(folder / "raw", files)).values())
     *plains, ours = (taken / files for taken in race(steps, repeats))
     for fields, taken in zip(("all 12 fields", "x, y and z only"), plains, strict=True):
         print(f"| Parsing an NTU file | A line at a time, {fields} | {taken:.2f} | {ours:.2f} | {taken / ours:.1f} |")

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -60,9 +61,18 @@ def plain(path: Path, fields: int) -> Bodies:
     return Bodies(frames, *np.array(places).T, np.array(poses)[..., :3].copy())
 
 
+def parsers(paths: list[Path]) -> dict[str, Callable[[], object]]:
+    """Two plain forms and ours, each of which reads all the files."""
+    np.testing.assert_array_equal(read_bodies("", paths[0].read_bytes()).joints, plain(paths[0], 3).joints)
+    return {
+        "Plain parser, all 12 fields": lambda: [plain(path, 12).frames for path in paths],
+        "Plain parser, x, y and z only": lambda: [plain(path, 3).frames for path in paths],
+        "Our parser": lambda: [read_bodies(path, path.read_bytes()).frames for path in paths],
+    }
+
+
 def speed(scratch: Path) -> None:
     paths = write_files(scratch / "raw", 1024)
-    np.testing.assert_array_equal(read_bodies("", paths[0].read_bytes()).joints, plain(paths[0], 3).joints)
 
     def prepare(workers: int) -> None:
         datasets.prepare("ntu120", scratch / "raw", workers=workers).path.unlink()
@@ -71,10 +81,7 @@ def speed(scratch: Path) -> None:
         with mock.patch.object(kinect, "read_bodies", lambda entry, _: plain(Path(str(entry)), 12)):
             prepare(1)
 
-    steps = {
-        "Plain parser, all 12 fields": lambda: [plain(path, 12).frames for path in paths],
-        "Plain parser, x, y and z only": lambda: [plain(path, 3).frames for path in paths],
-        "Our parser": lambda: [read_bodies(path, path.read_bytes()).frames for path in paths],
+    steps = parsers(paths) | {
         "Whole preparation with the plain parser": prepare_plainly,
         "Whole preparation": lambda: prepare(1),
         "Whole preparation, 2 processes": lambda: prepare(2),
