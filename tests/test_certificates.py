@@ -18,6 +18,7 @@ from skelbbc import runs
 from skelbbc.core.checkpoint import SECONDS
 from skelbbc.core.errors import UsageError
 from skelbbc.core.examples import TensorExamples
+from skelbbc.defenses.retraining.adv_bnn import Variational
 from skelbbc.evaluation import SUITES, Suite, certify
 from skelbbc.evaluation.certificates import ABSTAIN, proved_radius, summarize_certificates
 from skelbbc.runs import kinds
@@ -156,3 +157,34 @@ def test_a_guard_brings_its_control_and_a_share_of_the_data_reaches_every_kind(r
     assert json.loads((run / "trades/model.json").read_text())["settings"]["train_share"] == 0.25
     assert "other settings" in call("defend", "guard", CODE, "--epochs", 1, status=2).stderr
     assert "train_share" in call("defend", "guard", CODE, "--set", "train_share=2", status=2).stderr
+
+
+def test_votes_are_independent_where_a_batch_shares_its_models_noise(domain, clips):
+    """The weights' noise makes each call a coin toss. Thirty copies in one call would all agree."""
+    coin = linear(2)
+    nn.init.zeros_(coin[1].weight)
+    model = smoothed(Variational(coin, deviation=1, draws=1), domain, "1mm")
+    found = certify(model, TensorExamples(clips[:4], torch.zeros(4)), draws=30)
+    assert (found.prediction == ABSTAIN).all()
+
+
+def test_certify_takes_the_denoiser_that_has_the_given_settings_or_makes_another(run):
+    def chosen(*flags):
+        (name,) = document("certify", CODE, "--draws", 10, "--limit", 1, *flags)["models"]
+        return name
+
+    short = "--set", "epochs=1", "--set", "width=2"
+    assert chosen("--sigma", "7cm", *short) == chosen("--sigma", "70mm", "--seed", 1) == "denoised-70mm"
+    other = chosen("--sigma", "7cm", *short, "--set", "lr=0.1")
+    assert other.startswith("denoised-70mm.") and chosen("--sigma", "70mm", "--set", "lr=0.1") == other
+
+
+def test_a_black_box_has_a_control_with_gradients_and_is_certified_without_a_denoiser(run):
+    Path("box.py").write_text("def box(clips): return clips.reshape(len(clips), -1)[:, :27]")
+    call("train", "--data", "certified", "--classifier", "box.py:box")
+    call("defend", "control", CODE, "--epochs", 1, "--set", "width=2")
+    call("attack", "fgsm", CODE, "--model", "control", "--limit", 2)
+    assert document("export", CODE)["model"] == "control"
+
+    call(*call("certify", CODE, status=2).stderr.split("`")[1].split()[1:], CODE, "--draws", 1)
+    assert document("certify", CODE, *FEW, "--model", "smoothed")["models"]["smoothed"]["count"] == 4

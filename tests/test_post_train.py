@@ -11,7 +11,9 @@ from toys import Wrapped
 
 import skelbbc
 from skelbbc import defenses as d
-from skelbbc.attacks import APGD
+from skelbbc.attacks import APGD, Linf
+from skelbbc.classifiers.own.black_boxes import BlackBox
+from skelbbc.core.checkpoint import Checkpoint
 from skelbbc.core.errors import UsageError
 from skelbbc.core.examples import TensorExamples
 from skelbbc.core.models import Defense
@@ -158,3 +160,41 @@ def test_heads_go_around_it_and_its_parts_are_still_attacked(kind):
 def test_bad_settings_are_refused(bad):
     with pytest.raises(UsageError, match=next(iter(bad))):
         d.Guard(brittle(), DOMAIN, d.GuardSettings(**bad))
+
+
+def test_a_guard_on_a_black_box_is_attacked_through_its_small_network():
+    guard = d.Guard(BlackBox(lambda clips: clips[:, 0, 0, :3, 1]), DOMAIN, fitted(d.Guard).settings)
+    guard.load_weights(fitted(d.Guard).weights())
+    found = skelbbc.evaluate(guard, TEST.limit(6), threat=Linf(0.3), suite=SHORT).figures
+
+    with_gradients = [row for row in found["attacks"] if row["access"] == "gradients"]
+    assert all(row["title"].endswith("through the small network") for row in with_gradients)
+    assert found["clean_accuracy"] == 1 and sum(row["broken"] for row in with_gradients) == 6
+
+
+def test_training_that_cannot_work_is_refused():
+    with pytest.raises(UsageError, match="decoding must be below 1"):
+        d.PurifierSettings(decoding=1)
+    denoised = d.Denoised(nn.Flatten(), ImageDomain(), d.DenoisedSettings(batch_size=1, width=3))
+    with pytest.raises(UsageError, match="batch-size of 2"):
+        denoised.fit(TensorExamples(torch.rand(2, 1, 8, 8), torch.arange(2)))
+
+
+@pytest.mark.parametrize("stop", [3, 6, 9])
+def test_a_purifier_resumes_to_the_same_weights_in_each_stage(tmp_path, monkeypatch, stop):
+    """Of its 10 steps, 4 are the encoder's, 3 restore, and 3 run the victim."""
+    settings, offer = d.PurifierSettings(width=4, epochs=10, decoding=0.6), Checkpoint.offer
+
+    def weights(**how):
+        return d.Purifier(brittle(), DOMAIN, settings).fit(TEST, **how).weights()
+
+    def stopping(self, state):
+        if state()["step"] == stop:
+            self.save(state())
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Checkpoint, "offer", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        weights(checkpoint=tmp_path / "saved.pt")
+    monkeypatch.setattr(Checkpoint, "offer", offer)
+    torch.testing.assert_close(weights(checkpoint=tmp_path / "saved.pt"), weights(), rtol=0, atol=0)

@@ -44,9 +44,9 @@ class Certificates:
         return figure(((self.prediction == self.labels) & (getattr(self, measure) >= size)).double())
 
 
-def can_certify(kind: Any) -> bool:
-    """Whether such a model has `draw(inputs, streams)`, the logits under Gaussian noise of deviation `sigma`."""
-    return callable(getattr(kind, "draw", None))
+def can_certify(model: nn.Module) -> bool:
+    """Whether it has a `domain`, and `draw(inputs, streams)`, the logits under Gaussian noise of deviation `sigma`."""
+    return callable(getattr(model, "draw", None)) and hasattr(model, "sigma") and hasattr(model, "domain")
 
 
 def check_counts(draws: int, confidence: float) -> None:
@@ -86,6 +86,8 @@ def certify(
         raise DataError("There are no examples to certify.")
     frozen: Any = freeze(model, fold=False)
     domain: Domain = frozen.domain
+    if any(getattr(part, "shares_draws", False) for part in frozen.modules()):
+        batch_size = 1  # the bound needs independent votes
     device, saver = device_of(model), Checkpoint(checkpoint, shared=True)
     state = saver.load() or {"done": 0, "table": torch.zeros(len(examples), 4, dtype=torch.float64)}
     with saver.catching_signals(), track(title, len(examples), state["done"]) as report:

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from skelbbc.core.errors import NoGradient
 from skelbbc.core.examples import Batch, Examples
 from skelbbc.core.extras import beside
 from skelbbc.core.models import Defense, call, check_logits, device_of, freeze, full_precision, is_randomized
@@ -69,17 +71,18 @@ class Subject:
 
     def __init__(self, model: nn.Module, examples: Examples, seed: int, batch_size: int) -> None:
         self.seed, self.batch_size, self.device = seed, batch_size, device_of(model)
-        self.model, self.victim = freeze(model, fold=False), None
+        self.model, self._bare = freeze(model, fold=False), None
         self.keeps_labels = isinstance(model, Defense)  # those of `victim`
         while isinstance(model, Defense):
             self.keeps_labels &= model.keeps_labels
-            self.victim = model = model.victim
+            self._bare = model = model.victim
         sample = examples.limit(batch_size)
         batch, streams = next(sample.batches(batch_size)).to(self.device), Streams.of(sample.ids, seed, self.device)
         with torch.no_grad(), beside(batch.extras), full_precision(self.device):
             first, second = (call(self.model, batch.inputs, streams) for _ in range(2))
             self.scores_itself = own_score(self.model, batch.inputs) is not None
         check_logits(first, examples.labels)
+        self._probe = batch[:2], Streams(streams.keys[:2])
         self.classes = first.shape[1]
         self.probabilities = bool(first.min() >= 0 and (first.sum(1) - 1).abs().max() < 1e-3)
         first, second = (_log(first), _log(second)) if self.probabilities else (first, second)
@@ -89,6 +92,20 @@ class Subject:
         self.randomized = self.declared or self.hidden_noise
         if self.probabilities or self.hidden_noise:
             self.model = _Repaired(self.model, self.probabilities, self.hidden_noise)
+
+    @cached_property
+    def victim(self) -> nn.Module | None:
+        """The bare one within a defence, if attacks can take gradients through it."""
+        return self._bare if self._bare is not None and self.gives_gradients(self._bare) else None
+
+    @torch.enable_grad()
+    def gives_gradients(self, part: nn.Module) -> bool:
+        batch, streams = self._probe
+        try:
+            with beside(batch.extras):
+                return call(freeze(part, fold=False), batch.inputs.detach().requires_grad_(), streams).requires_grad
+        except NoGradient:
+            return False
 
     @torch.no_grad()
     def answer(self, batch: Batch, streams: Streams) -> Answers:

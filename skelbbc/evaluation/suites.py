@@ -104,7 +104,9 @@ class Campaign:
     def run(self, name: str, title: str, attack: Attack, chosen: torch.Tensor | None = None, **options: Any) -> Outcome:
         """Gradients come through the best guide, unless `options` name one, and its title as `through`."""
         through = options.pop("through", "the bare victim")
-        if attack.access is Access.GRADIENTS and options.setdefault("guide", self.guides[-1]) is not None:
+        if attack.access is Access.GRADIENTS and "guide" not in options:
+            options["guide"] = self.guides[-1]
+        if options.get("guide") is not None:
             title += f", through {through}"
         elif attack.access is Access.GRADIENTS:
             attack = replace(attack, eot=max(attack.eot, self.eot))
@@ -130,8 +132,10 @@ class Campaign:
             self._adaptive()
 
     def on_parts(self, model: nn.Module) -> None:
-        """Through each classifier within a defence. The whole still gives the verdict."""
+        """Through each classifier within a defence that gives gradients. The whole still gives the verdict."""
         for title, part in parts_of(model).items():
+            if not self.bench.subject.gives_gradients(part):
+                continue
             how: Any = {"guide": part, "through": title, "key": {"part": title}}
             self.run("part", "APGD on the margin", self.apgd(), **how)
             if self.suite.rivals:

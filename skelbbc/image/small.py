@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from skelbbc.core.errors import UsageError
 from skelbbc.core.small import Code, SmallNetwork
 
 _SIDE = 32  # of a class's pattern, at most
@@ -31,6 +32,8 @@ class SmallImageNetwork(SmallNetwork):
                 nn.init.zeros_(weight)
 
     def encode(self, inputs: Tensor) -> Code:
+        if self.training and max(inputs.shape[2:]) <= 8 and inputs.shape[0] == 1:
+            raise UsageError("On images this small, BatchNorm needs a --batch-size of 2 or more.")
         local = self.encoder((inputs - 0.5) / self.unit)
         pooled = self.summary(local).mean((2, 3))
         return Code(local, pooled, self.head(pooled))

@@ -17,9 +17,9 @@ from skelbbc.defenses import Denoised
 from skelbbc.defenses.draws import deviation
 from skelbbc.evaluation import certificates
 from skelbbc.runs import choosing
-from skelbbc.runs.defending import defend
+from skelbbc.runs.defending import defend, plan_defense
 from skelbbc.runs.folder import VICTIM, ModelFolder, Run
-from skelbbc.runs.models import identity, load_model, pick_device, report
+from skelbbc.runs.models import asks_black_box, identity, load_model, pick_device, report
 from skelbbc.viz.certificates import write_certificates
 from skelbbc.viz.report import write_certificate_report
 
@@ -74,17 +74,45 @@ def certify(
 
 def _voting(run: Run, folder: ModelFolder, settings: dict[str, Any], **how: Any) -> ModelFolder:
     """The model itself if it has a certificate, or else a denoiser in front of it."""
-    if certificates.can_certify(load_model(run, folder.name)):
+    if certificates.can_certify(model := load_model(run, folder.name)):
         if settings:
             raise UsageError(f"{folder.path}: its noise is fixed, so --sigma and --set do not apply. Omit --model.")
         return folder
-    domain, name = run.problem.domain, Denoised.kind if folder.name == VICTIM else f"{folder.name}+{Denoised.kind}"
-    if "sigma" in settings:
-        size = domain.format_size(deviation(domain, str(settings["sigma"]), domain.unit))
-        name += "-" + size.replace(" ", "").replace("/", "-")
-    if settings or not parallel.lead(lambda: run.model(name).finished):
-        defend(Denoised.kind, run=run, name=name, model=folder.name, settings=settings, **how)
-    return run.model(name)
+    if asks_black_box(model):
+        raise UsageError(
+            f"{folder.path}: a denoiser learns from gradients, and this model gives none. Add noise without one, by "
+            f"`skelbbc defend smoothing --model {folder.name} --name smoothed`, and certify with --model smoothed."
+        )
+    plan = plan_defense(Denoised.kind, "paper", settings, how["seed"], folder.name)
+    denoiser = parallel.lead(lambda: _place(run, plan, list(settings)))
+    if not parallel.lead(lambda: denoiser.finished):
+        defend(Denoised.kind, run=run, name=denoiser.name, model=folder.name, settings=settings, **how)
+    return denoiser
+
+
+def _place(run: Run, plan: dict[str, Any], given: list[str]) -> ModelFolder:
+    """Of the denoiser. One that is finished serves if it has the `given` settings, whatever its others and its seed."""
+    domain, parent = run.problem.domain, plan["parent"]
+
+    def asked(values: dict[str, Any]) -> dict[str, Any]:
+        values = values | {"sigma": round(deviation(domain, values["sigma"], domain.unit), 9)}  # 5cm is 50mm
+        return {key: values.get(key) for key in given}
+
+    def serves(folder: ModelFolder) -> bool:
+        record = folder.read()
+        if not folder.finished:
+            return all(record[key] == value for key, value in plan.items())
+        is_denoiser = (record["kind"], record["parent"]) == (Denoised.kind, parent)
+        return is_denoiser and asked(record["settings"]) == asked(plan["settings"])
+
+    name = Denoised.kind if parent == VICTIM else f"{parent}+{Denoised.kind}"
+    if "sigma" in given:
+        name += "-" + domain.format_size(asked(plan["settings"])["sigma"]).replace(" ", "").replace("/", "-")
+    usual = run.model(name)
+    if not usual.record_file.exists() or serves(usual):
+        return usual
+    others = (folder for folder in run.all_models() if folder.name.startswith(f"{name[:57]}.") and serves(folder))
+    return next(others, run.model(f"{name[:57]}.{digest(plan)[:6]}"))
 
 
 def _certified(

@@ -11,7 +11,6 @@ import numpy as np
 from skelbbc import evaluation
 from skelbbc.attacks import ResultFolder
 from skelbbc.attacks.engine import BATCH_SIZE
-from skelbbc.classifiers.own.black_boxes import BlackBox
 from skelbbc.core import parallel, plugins
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.examples import Examples
@@ -27,7 +26,7 @@ from skelbbc.runs import choosing
 from skelbbc.runs.attacking import code_key, fast_path_key
 from skelbbc.runs.certifying import stored_certificates
 from skelbbc.runs.folder import VICTIM, ModelFolder, Run
-from skelbbc.runs.models import identity, load_model, pick_device, report
+from skelbbc.runs.models import asks_black_box, identity, load_model, pick_device, report
 from skelbbc.viz.report import Example, ImageExample, write_report
 from skelbbc.viz.tables import write_tables
 from skelbbc.viz.words import image_change
@@ -104,7 +103,7 @@ def evaluate_model(
     **options: Any,
 ) -> Evaluation:
     victim, is_victim = load_model(run, VICTIM, device), folder.name == VICTIM
-    guides = not is_victim and not any(isinstance(part, BlackBox) for part in victim.modules())
+    guides = not is_victim and not asks_black_box(victim)
     model = victim if is_victim else load_model(run, folder.name, device)
     return evaluation.evaluate(
         model,

@@ -23,7 +23,7 @@ from skelbbc.core.files import atomic
 from skelbbc.core.models import freeze, is_randomized
 from skelbbc.core.progress import log
 from skelbbc.core.rejection import Rejecting, acceptance
-from skelbbc.defenses import AAA, FlipDetection
+from skelbbc.defenses import AAA, Control, FlipDetection
 from skelbbc.defenses.post_train.base import WithSmallNetwork
 from skelbbc.runs.folder import VICTIM, Run
 from skelbbc.runs.models import load_model
@@ -126,6 +126,8 @@ def export(
 
 def _standalone(model: nn.Module, run: Run) -> tuple[nn.Module, Tensor, Callable[[Batch], Tensor], dict[str, Any]]:
     """Changes `model`. Also gives the order of its classes, its input for a batch, and a description of that."""
+    for control in [part for part in model.modules() if isinstance(part, Control)]:
+        control.victim = nn.Identity()  # never asked, so its weights stay out of the file
     data, own = run.record["data"], next((part for part in model.modules() if isinstance(part, OwnModel)), None)
     for part in model.modules():
         part.training = False
@@ -138,8 +140,9 @@ def _standalone(model: nn.Module, run: Run) -> tuple[nn.Module, Tensor, Callable
     if own is not None and not own.has_gradients:
         raise UsageError(f"{own.name}: this victim is not an nn.Module, so there is nothing to export.")
     reads_input = any(isinstance(part, WithSmallNetwork) for part in model.modules())  # which must be the store's
-    if own is not None and reads_input and own.interface.scores:
-        raise UsageError(f"{own.name}: it reads keypoint scores, which an export with this defence cannot pass on.")
+    if own is not None and reads_input and (own.interface.scores or own.interface.coordinates == "source"):
+        lacking = "keypoint scores" if own.interface.scores else "your files' own coordinates"
+        raise UsageError(f"{own.name}: it reads {lacking}, which an export with this defence cannot pass on.")
     if own is None or reads_input:
         return model, torch.arange(len(data["classes"])), lambda batch: batch.inputs, about
 

@@ -22,7 +22,7 @@ from skelbbc.core.progress import log
 from skelbbc.core.rejection import TPR, threshold_at
 from skelbbc.core.weights import Weights, differences, fingerprint, first_of, write_weights
 from skelbbc.datasets import Store
-from skelbbc.defenses import DEFENSES, Retraining
+from skelbbc.defenses import DEFENSES, Control, Retraining
 from skelbbc.evaluation.subject import Subject
 from skelbbc.runs import kinds, victims
 from skelbbc.runs.folder import VICTIM, ModelFolder, Run
@@ -181,8 +181,15 @@ def _network(run: Run, folder: ModelFolder, method: Retraining | None, weights: 
     return model
 
 
+def asks_black_box(model: nn.Module) -> bool:
+    """A control holds its victim, but never asks it."""
+    return isinstance(model, BlackBox) or (
+        not isinstance(model, Control) and any(map(asks_black_box, model.children()))
+    )
+
+
 def require_gradients(model: nn.Module) -> None:
-    if any(isinstance(part, BlackBox) for part in model.modules()):
+    if asks_black_box(model):
         raise UsageError(NO_GRADIENT)
 
 

@@ -40,6 +40,8 @@ class SmallSettings:
     def __post_init__(self) -> None:
         positive = "width", "epochs", "updates", "batch_size", "lr", "attack_steps", "overshoot", "draws", "sharpness"
         validate(self, positive=(*positive, "decoding"), shares=("label_smoothing", "decoding", "passing", "weight"))
+        if getattr(self, "decoding", 0) == 1:
+            raise UsageError("The setting decoding must be below 1, or the encoder would learn nothing.")
 
     def training(self, examples: int) -> TrainingSettings:
         enough = math.ceil(self.updates / math.ceil(examples / self.batch_size))

@@ -18,7 +18,7 @@ from skelbbc.defenses.retraining.method import Factory, Lesson
 class Variational(nn.Module):
     """The weights of `means`, with independent noise. The examples of one call share its draws."""
 
-    randomized = True
+    randomized = shares_draws = True
 
     def __init__(self, means: nn.Module, deviation: float, draws: int) -> None:
         super().__init__()
