@@ -16,6 +16,7 @@ _PACKAGES = {
     "datasets",
     "defenses",
     "evaluation",
+    "image",
     "motion",
     "runs",
     "training",

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from host_waits import no_waiting
 from test_attack_contract import make
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from toys import Wrapped, assert_same, linear
 
 from skelbbc import classifiers
@@ -119,28 +119,6 @@ def test_ctrl_c_within_a_stretch_loses_no_candidate(domain, clips, monkeypatch, 
     assert_same(parts[0], expected)
 
 
-class HostWork(TorchDispatchMode):
-    """Refuses the operations for which a host would wait for its GPU, and tensors of floats made on the host."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        name = function.overloadpacket.__name__
-        assert name not in ("nonzero", "_local_scalar_dense", "masked_select", "masked_scatter", "equal")
-        if name == "lift_fresh" and torch.is_grad_enabled():  # SGN's backward pass uses SciPy, on the CPU alone
-            assert not args[0].is_floating_point()
-        if name in ("index", "index_put", "index_put_"):
-            assert all(index is None or index.dtype != torch.bool for index in args[1])
-        return function(*args, **kwargs or {})
-
-
-@contextlib.contextmanager
-def no_waiting_on_cuda():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize(
     ("name", "backbone", "changes"),
@@ -168,7 +146,7 @@ def test_steps_within_a_stretch_never_make_the_host_wait(domain, clips, monkeypa
     def watching(self, oracle, task, state):
         state = step(self, oracle, task, state)
         if task.step == 1:
-            watch.enter_context(HostWork() if device == "cpu" else no_waiting_on_cuda())
+            watch.enter_context(no_waiting(device))
         if task.step == 4:
             watch.close()
         watched.append(task.step)

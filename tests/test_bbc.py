@@ -6,8 +6,8 @@ import signal
 
 import pytest
 import torch
+from host_waits import no_waiting
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from skelbbc import classifiers
 from skelbbc.classifiers import STGCN
@@ -331,27 +331,6 @@ def test_chains_that_know_who_is_present_follow_the_plain_victim(domain, clips, 
         objective.heads.double()
         ends.append(objective.sample_adversaries(1, clips, torch.zeros(12, dtype=torch.long)))
     torch.testing.assert_close(*ends, atol=1e-10, rtol=0)
-
-
-class HostWork(TorchDispatchMode):
-    """Refuses the operations for which a host would wait for its GPU."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        assert function.overloadpacket.__name__ not in ("nonzero", "_local_scalar_dense", "masked_select", "equal")
-        return function(*args, **kwargs or {})
-
-
-@contextlib.contextmanager
-def no_waiting(device):
-    if device == "cpu":
-        with HostWork():
-            yield
-        return
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

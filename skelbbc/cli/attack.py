@@ -1,14 +1,12 @@
 """A command for each attack. They differ in their help and in a few flags, most of which are settings."""
 
-from collections.abc import Callable
 from typing import Any
 
 import click
 
 from skelbbc.cli import options, output
 from skelbbc.cli.attack_table import attack_table
-
-Flag = Callable[[Any], Any]
+from skelbbc.cli.options import Flag
 
 _SETTINGS = "mode", "top", "loss", "steps", "restarts", "eot", "queries", "manifold", "change", "width"
 _DEFAULT_BUDGET = "10mm in linf, 200mm in l2, 1m in l1, 10 in l0; for images 8/255, 128/255, 12 and 10"

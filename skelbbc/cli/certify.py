@@ -1,4 +1,3 @@
-import textwrap
 from typing import Any
 
 import click
@@ -9,12 +8,7 @@ from skelbbc.cli import options, output
 def _show(document: output.Document) -> None:
     from skelbbc.viz import certificates
 
-    sheet = certificates.summary(document)
-    click.echo(f"\n{sheet.caption}\n")
-    output.table(sheet.header, sheet.rows)
-    click.echo()
-    for line in sheet.notes:
-        click.echo(textwrap.fill(line, 118))
+    output.sheets(certificates.summary(document))
     files = document["files"]
     click.echo(f"\nWrote {files['report']}, and each {document['noun']}'s radius as {files['csv']}")
 

@@ -1,4 +1,3 @@
-import textwrap
 from typing import Any
 
 import click
@@ -16,10 +15,7 @@ def _show(document: Document, form: str | None) -> None:
     elif form:
         click.echo(comparison.render(document, form), nl=False)
     else:
-        for sheet in comparison.tables(document):
-            click.echo(f"\n{sheet.caption}\n")
-            output.table(sheet.header, sheet.rows)
-            click.echo("\n" + "\n".join(textwrap.fill(note, 118, subsequent_indent="  ") for note in sheet.notes))
+        output.sheets(*comparison.tables(document))
         click.echo(f"\nWrote {document['files']['json']}, and the tables as .csv, .md and .tex beside it")
 
 
@@ -58,7 +54,7 @@ def _show(document: Document, form: str | None) -> None:
 @options.on
 @options.limit
 @click.option("--dry-run", is_flag=True, help="Print an independent command for each run and defence; train nothing.")
-@click.option("--format", "form", type=click.Choice(["csv", "markdown", "latex"]), help="Print only the tables, so.")
+@options.table_format
 @click.option("--out", type=options.PATH, help="The folder for the tables and new runs.  [default: the run, or ./runs]")
 @options.allow_code
 @options.fast_path
@@ -69,10 +65,9 @@ def compare(as_json: bool, form: str | None, settings: dict[str, str], epochs: i
     """Train and evaluate defences into one table. Repeat the command to resume.
 
     A DEFENCE is any that `defend` takes, with settings of its own as in bbc,heads=1; a model that the runs hold; or one
-    of the groups all, baselines and ablations. With none, the table has the runs' models.
+    of the groups all, baselines, post-train and ablations. With none, the table has the runs' models.
     """
-    if form and as_json:
-        raise click.UsageError("Give --format or --json, not both.")
+    options.check_one_format(form, as_json)
     from skelbbc import runs
 
     with options.chosen_path(job):

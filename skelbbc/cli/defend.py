@@ -1,13 +1,11 @@
 """A command for each defence. They differ in their help and in a few flags, all of which are settings."""
 
-from collections.abc import Callable
 from typing import Any
 
 import click
 
 from skelbbc.cli import options, output
-
-Flag = Callable[[Any], Any]
+from skelbbc.cli.options import Flag
 
 _JOB = {
     "run",

@@ -1,4 +1,3 @@
-import textwrap
 from typing import Any
 
 import click
@@ -10,25 +9,17 @@ from skelbbc.cli.output import Document
 def _show(document: Document, form: str | None) -> None:
     from skelbbc.viz import tables
 
-    def say(text: str) -> None:
-        click.echo(textwrap.fill(text, 118, subsequent_indent="  "))
-
     if form:
         click.echo(tables.render_table(document, form), nl=False)
         return
-    for sheet in tables.tables(document):
-        click.echo(f"\n{sheet.caption}\n")
-        output.table(sheet.header, sheet.rows)
-        click.echo()
-        for line in sheet.notes:
-            say(line)
+    output.sheets(*tables.tables(document))
     for line in ("", *document["verdict"]):
-        say(line)
+        output.say(line)
     for name, model in document["models"].items():
         for row in (row for row in model["diagnostics"] if row["status"] == "alarm"):
-            say(f"Alarm on {name}: {row['verdict']} {row['evidence']}")
+            output.say(f"Alarm on {name}: {row['verdict']} {row['evidence']}")
     if any(model["rejection"] and model["rejection"]["stored"] for model in document["models"].values()):
-        say("`predict` and `export` now reject inputs below each model's threshold.")
+        output.say("`predict` and `export` now reject inputs below each model's threshold.")
     click.echo(f"\nWrote {document['files']['report']}, and the table as evaluation.json, .csv, .md and .tex beside it")
 
 
@@ -59,7 +50,7 @@ def _show(document: Document, form: str | None) -> None:
     help="The share of correct validation examples that the threshold accepts.  [default: 0.99]",
 )
 @click.option("--store-threshold/--no-store-threshold", default=True, help="For predict and export.  [default: on]")
-@click.option("--format", "form", type=click.Choice(["csv", "markdown", "latex"]), help="Print only the table, so.")
+@options.table_format
 @click.option("--out", type=options.PATH, help="A folder, or an .html file.  [default: the run]")
 @options.on
 @options.limit
@@ -73,8 +64,7 @@ def _show(document: Document, form: str | None) -> None:
 @options.as_json
 def evaluate(as_json: bool, form: str | None, **job: Any) -> None:
     """Measure each model's worst case over many attacks, check that figure, and write an HTML report."""
-    if form and as_json:
-        raise click.UsageError("Give --format or --json, not both.")
+    options.check_one_format(form, as_json)
     from skelbbc import runs
 
     with options.opened(job):

@@ -10,6 +10,7 @@ import click
 from skelbbc.core.errors import choose
 
 F = TypeVar("F", bound=Callable[..., Any])
+Flag = Callable[[Any], Any]
 
 
 class Group(click.Group):
@@ -38,6 +39,11 @@ def with_flags(settings: dict[str, Any], /, **flags: object) -> dict[str, Any]:
     return settings | {name: value for name, value in flags.items() if value is not None}
 
 
+def check_one_format(form: str | None, as_json: bool) -> None:
+    if form and as_json:
+        raise click.UsageError("Give --format or --json, not both.")
+
+
 COUNT = click.IntRange(min=1)
 PATH = click.Path(path_type=Path)
 
@@ -53,6 +59,9 @@ settings = click.option(
     "--set", "settings", multiple=True, callback=pairs, metavar="KEY=VALUE", help="A setting with no flag. Repeatable."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document in place of the table.")
+table_format = click.option(
+    "--format", "form", type=click.Choice(["csv", "markdown", "latex"]), help="Print only the tables, so."
+)
 bbc_recipe = click.option(
     "--recipe",
     default="paper",

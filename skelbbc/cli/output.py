@@ -2,6 +2,7 @@
 
 import json
 import os
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,22 @@ def table(header: Sequence[str] | None, rows: Sequence[Sequence[object]], *, lef
     for row in cells:
         padded = [f"{cell:{'<' if n < left else '>'}{widths[n]}}" for n, cell in enumerate(row)]
         click.secho("  ".join(padded).rstrip(), bold=bool(header) and row is cells[0])
+
+
+def say(text: str) -> None:
+    click.echo(textwrap.fill(text, 118, subsequent_indent="  ", break_on_hyphens=False))
+
+
+def sheets(*each: Any) -> None:
+    """The tables that `viz` makes, with their captions and notes."""
+    for sheet in each:
+        click.echo()
+        say(sheet.caption)
+        click.echo()
+        table(sheet.header, sheet.rows)
+        click.echo()
+        for note in sheet.notes:
+            say(note)
 
 
 def percent(share: float | None) -> str:

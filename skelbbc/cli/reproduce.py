@@ -1,4 +1,3 @@
-import textwrap
 from typing import Any
 
 import click
@@ -21,11 +20,7 @@ def _show(document: Document, form: str | None) -> None:
     elif form:
         click.echo(reproduction.render(document, form), nl=False)
     else:
-        for sheet in reproduction.tables(document):
-            click.echo(f"\n{textwrap.fill(sheet.caption, 118)}\n")
-            output.table(sheet.header, sheet.rows)
-            wrapped = (textwrap.fill(note, 118, subsequent_indent="  ", break_on_hyphens=False) for note in sheet.notes)
-            click.echo("\n" + "\n".join(wrapped))
+        output.sheets(*reproduction.tables(document))
         if document["files"]:
             click.echo(f"\nWrote {document['files']['json']}, and the tables as .csv, .md and .tex beside it")
 
@@ -58,7 +53,7 @@ def _repeatable(flag: str, name: str, metavar: str, text: str, default: str) -> 
 @options.on
 @options.limit
 @click.option("--dry-run", is_flag=True, help="Print an independent command for each run and row; needs no data.")
-@click.option("--format", "form", type=click.Choice(["csv", "markdown", "latex"]), help="Print only the tables, so.")
+@options.table_format
 @click.option("--out", type=options.PATH, help="The folder for the tables and new runs.  [default: ./runs]")
 @options.allow_code
 @options.fast_path
@@ -71,8 +66,7 @@ def reproduce(as_json: bool, form: str | None, settings: dict[str, str], epochs:
     TABLE is a name such as motion or ccat, or a number in the BBC paper, such as VI. Without one, this lists them.
     Repeat the command to resume.
     """
-    if form and as_json:
-        raise click.UsageError("Give --format or --json, not both.")
+    options.check_one_format(form, as_json)
     if job["table"] is None and (job["data"] or job["runs"] or job["dry_run"]):
         raise click.UsageError("Name a table, such as motion. `skelbbc reproduce` alone lists them.")
     from skelbbc import runs

@@ -5,7 +5,7 @@ from click.core import ParameterSource
 
 from skelbbc.cli import data_options, model_options, options, output
 
-_FOR_RESUMING = {"run", "classifier", "allow_code", "device", "as_json", "fast", "compile", "bfloat16"}
+_FOR_RESUMING = {"run", "data", "classifier", "allow_code", "device", "as_json", "fast", "compile", "bfloat16"}
 
 
 @click.command()
@@ -59,17 +59,18 @@ _FOR_RESUMING = {"run", "classifier", "allow_code", "device", "as_json", "fast",
 def train(ctx: click.Context, data: str | None, settings: dict[str, str], as_json: bool, **job: Any) -> None:
     """Train a victim, then fit BBC behind it.
 
-    To resume an interrupted run, repeat the command, or give only --run. The options from --layout on describe a
-    model of your own, and those from --frames on raw data, as in `skelbbc data prepare`.
+    To resume an interrupted run, repeat the command, or give only --run, and --data if that has moved. The options from
+    --layout on describe a model of your own, and those from --frames on raw data, as in `skelbbc data prepare`.
     """
     given = {name for name in ctx.params if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE}
-    if data is None and not ("run" in given and given <= _FOR_RESUMING):
+    resumes = "run" in given and given <= _FOR_RESUMING
+    if data is None and not resumes:
         raise click.UsageError("Give the dataset with --data, or only --run to resume a run.")
     from skelbbc import runs
 
-    if data is None:
+    if data is None or (resumes and (job["run"] / "run.json").exists() and runs.Run(job["run"]).data_has_moved):
         with options.opened(job):
-            document = runs.resume(job["run"], device=job["device"])
+            document = runs.resume(job["run"], data=data, device=job["device"])
     else:
         flags = "epochs", "accumulate", "class_weights", "iterations", "heads", "batch_size"
         job["settings"] = options.with_flags(settings, **{name: job.pop(name) for name in flags})

@@ -42,6 +42,12 @@ class Distance(Protocol):
         """The values and their gradients, with no autograd graph."""
 
 
+def window(places: Tensor, size: int, draws: Tensor) -> Tensor:
+    """(examples, places): true on `size` consecutive ones of `places`, from where a draw between 0 and 1 falls."""
+    offsets = places.to(draws.device) - (draws[:, None] * (len(places) - size + 1)).long()
+    return (offsets >= 0) & (offsets < size)
+
+
 class Domain(ABC):
     """What training, samplers, defences and generic attacks may know about their inputs."""
 
@@ -132,10 +138,9 @@ class Domain(ABC):
 
     def patch(self, clean: Tensor, share: float, streams: Streams) -> Tensor:
         """For each example, ±1 on a random window that covers about this share of it, and 0 elsewhere."""
-        count = clean[0].numel()
-        width = max(1, round(share * count))
-        place = torch.arange(count, device=clean.device) - streams.below(count - width + 1)[:, None]
-        return (((place >= 0) & (place < width)) * streams.branch("sign").rough((1,)).sign()).view_as(clean).to(clean)
+        places = torch.arange(clean[0].numel(), device=clean.device)
+        inside = window(places, max(1, round(share * len(places))), streams.uniform().double())
+        return (inside * streams.branch("sign").rough((1,)).sign()).view_as(clean).to(clean)
 
     def points(self, clean: Tensor) -> Tensor:
         """For each example, the points over which a certified radius is a root mean square. With 1, it is in L2."""

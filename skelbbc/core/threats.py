@@ -40,6 +40,10 @@ class Threat(ABC):
     def describe(self) -> dict[str, Any]:
         return {"norm": self.norm, **asdict(self)}
 
+    @staticmethod
+    def from_description(description: dict[str, Any]) -> "Threat":
+        return THREATS[description["norm"]](**{key: value for key, value in description.items() if key != "norm"})
+
     @property
     def scale(self) -> float:
         """The length of a step that crosses from the centre to the edge."""

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from scipy.stats import binomtest
 from torch import Tensor
 
 from skelbbc.core.errors import UsageError, choose
+from skelbbc.evaluation.comparison import LEVEL, sign_test
 from skelbbc.evaluation.evaluating import Evaluation
 
 Gate = tuple[str | None, float]  # a class, or None for all, and the least worst-case accuracy
@@ -34,11 +34,11 @@ def sentences(evaluations: Mapping[str, Evaluation], threat: str, baseline: str)
 
 
 def _compared(accuracy: Tensor, baseline: Tensor) -> str:
-    """By an exact sign test on the examples where the two differ, at 5%."""
-    wins, losses = int((accuracy - baseline > 0.5).sum()), int((baseline - accuracy > 0.5).sum())
-    if wins == losses or binomtest(wins, wins + losses).pvalue >= 0.05:
+    """By a sign test on the examples that stand for only one of the two."""
+    signs = (accuracy - baseline).round()
+    if sign_test(signs) >= LEVEL:
         return "not measurably different from"
-    return f"{100 * abs(float((accuracy - baseline).mean())):.1f} points {'above' if wins > losses else 'below'}"
+    return f"{100 * abs(float((accuracy - baseline).mean())):.1f} points {'above' if signs.sum() > 0 else 'below'}"
 
 
 def parse_gate(text: str | float, classes: Sequence[str]) -> Gate:

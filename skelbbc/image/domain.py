@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from skelbbc.core.domain import Domain, Fault, LocalThreat, Recipe
+from skelbbc.core.domain import Domain, Fault, LocalThreat, Recipe, window
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.streams import Streams
 from skelbbc.core.threats import Linf, Restriction, Threat
@@ -110,12 +110,9 @@ class ImageDomain(Domain):
         _, channels, height, width = clean.shape
         side = min(height, width, max(1, round(math.sqrt(share * height * width))))
         draws = streams.uniform((2 + channels,)).double()
-
-        def span(size: int, draw: int) -> Tensor:
-            place = torch.arange(size, device=clean.device) - (draws[:, draw, None] * (size - side + 1)).long()
-            return (place >= 0) & (place < side)
-
-        square = span(height, 0)[:, None, :, None] & span(width, 1)[:, None, None]
+        rows = window(torch.arange(height, device=clean.device), side, draws[:, 0])
+        columns = window(torch.arange(width, device=clean.device), side, draws[:, 1])
+        square = rows[:, None, :, None] & columns[:, None, None]
         return square * (draws[:, 2:, None, None] - 0.5).sign().to(clean)
 
     def small_network(self, shape: torch.Size, classes: int, width: int, passing: float | None) -> SmallImageNetwork:

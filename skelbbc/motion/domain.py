@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from skelbbc.core.domain import Domain, Fault, LocalThreat, Recipe
+from skelbbc.core.domain import Domain, Fault, LocalThreat, Recipe, window
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.examples import Batch
 from skelbbc.core.streams import Streams
@@ -131,15 +131,10 @@ class MotionDomain(Domain):
         duration = min(frames, max(1, round(frames * joints * share / width)))
 
         draws = streams.uniform((3 + axes,)).double()
-
-        def span(places: Tensor, size: int, draw: int) -> Tensor:
-            place = places.to(clean.device) - (draws[:, draw, None] * (len(places) - size + 1)).long()
-            return (place >= 0) & (place < size)
-
         seen = presence(clean).any(2)
         person = seen & (seen.cumsum(1) == 1 + (draws[:, 2] * seen.sum(1)).long()[:, None])
-        when = person[..., None] & span(torch.arange(frames), duration, 0)[:, None]
-        where = span(self.skeleton.walk.argsort(), width, 1)[..., None] * (draws[:, None, 3:] - 0.5).sign()
+        when = person[..., None] & window(torch.arange(frames), duration, draws[:, 0])[:, None]
+        where = window(self.skeleton.walk.argsort(), width, draws[:, 1])[..., None] * (draws[:, None, 3:] - 0.5).sign()
         return (when.to(clean)[..., None] * where.to(clean).flatten(1)[:, None, None]).view_as(clean)
 
     def points(self, clean: Tensor) -> Tensor:

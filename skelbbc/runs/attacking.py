@@ -16,8 +16,9 @@ from skelbbc.evaluation import summarize
 from skelbbc.evaluation.stored import complete
 from skelbbc.motion import MotionDomain, MotionRestriction
 from skelbbc.runs import choosing
+from skelbbc.runs.documents import report
 from skelbbc.runs.folder import Run
-from skelbbc.runs.models import identity, load_model, pick_device, report, require_gradients
+from skelbbc.runs.models import identity, load_model, pick_device, require_gradients
 
 __all__ = ["ATTACKS", "attack"]
 
@@ -80,7 +81,7 @@ def attack(
         guide = other and load_model(other[0], other[1].name, device)
         chosen = choosing.with_discriminator(chosen, run, store)
 
-        job = {"attack": chosen.describe(), "seed": seed, "split": on} | fast_path_key()
+        job = {"attack": chosen.describe()} | job_key(seed, on)
         job |= {"goal": goal.describe()} if goal else {}
         job |= code_key(name)
         options = {"seed": seed, "batch_size": batch_size, "references": store.split("train"), "force": force}
@@ -133,6 +134,7 @@ def code_key(name: str) -> dict[str, str]:
     return {"class": name.rpartition(":")[2], "code": plugins.source_hash(plugins.resolved(name))}
 
 
-def fast_path_key() -> dict[str, str]:
-    path = fast_path_settings()
-    return {} if path.enabled and not path.bfloat16 else {"gradients": "bfloat16" if path.enabled else "plain"}
+def job_key(seed: int, on: str) -> dict[str, Any]:
+    """What the results of every attack depend on, whichever command runs it."""
+    path, key = fast_path_settings(), {"seed": seed, "split": on}
+    return key if path.enabled and not path.bfloat16 else key | {"gradients": "bfloat16" if path.enabled else "plain"}

@@ -18,8 +18,9 @@ from skelbbc.defenses.draws import deviation
 from skelbbc.evaluation import certificates
 from skelbbc.runs import choosing
 from skelbbc.runs.defending import defend, plan_defense
+from skelbbc.runs.documents import out_folder, report
 from skelbbc.runs.folder import VICTIM, ModelFolder, Run
-from skelbbc.runs.models import asks_black_box, identity, load_model, pick_device, report
+from skelbbc.runs.models import asks_black_box, identity, load_model, pick_device
 from skelbbc.viz.certificates import write_certificates
 from skelbbc.viz.report import write_certificate_report
 
@@ -51,9 +52,7 @@ def certify(
     """
     certificates.check_counts(draws, confidence)
     run = Run.open(run)
-    target = run.path if out is None else Path(out).expanduser()
-    if any(folder.is_file() for folder in (target, *target.parents)):
-        raise UsageError(f"{target}: --out must be a folder.")
+    target = out_folder(out, run.path)
     with parallel.joined(pick_device(device)):
         store, given = run.shared_data(data), dict(settings or {}) | ({"sigma": sigma} if sigma else {})
         budget, examples = store.domain.threat("linf", eps).eps, choosing.pick_examples(run, store, on, limit)

@@ -14,7 +14,6 @@ from skelbbc.core import parallel, plugins
 from skelbbc.core.domain import Domain
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.examples import Examples
-from skelbbc.core.plugins import guarded, is_own
 from skelbbc.core.settings import setting_types
 from skelbbc.core.weights import read_weights, write_weights
 from skelbbc.datasets import Store
@@ -25,7 +24,7 @@ from skelbbc.training import train_discriminator
 
 def build_attack(name: str, domain: Domain, recipe: str, settings: Mapping[str, object]) -> Attack:
     """A built-in attack, or a user's `file.py:Class`, which gets the default threat unless it sets its own."""
-    if not is_own(name):
+    if not plugins.is_own(name):
         kind = choose("attack", name, ATTACKS)
         if kind is CIASA and choose("recipe", recipe, {"default": False, "authors": True}):
             kind, recipe = AuthorsCIASA, "default"
@@ -35,7 +34,7 @@ def build_attack(name: str, domain: Domain, recipe: str, settings: Mapping[str, 
         raise UsageError(f"{name}: this is not an attack. Make it a subclass of skelbbc.attacks.Attack.")
     if not re.fullmatch(r"\w[\w+.-]{0,63}", str(own.name)):
         raise UsageError(f"{name}: its name must be up to 64 letters, digits and + - _ signs, not '{own.name}'.")
-    with guarded(name):
+    with plugins.guarded(name):
         if "__dataclass_fields__" not in vars(own):
             own = dataclasses.dataclass(frozen=True, kw_only=True)(own)
         shadowed = {field.name: vars(own)[field.name] for field in dataclasses.fields(own) if field.name in vars(own)}

@@ -1,6 +1,5 @@
 """Training and evaluating a list of defences, on several runs, into one table."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,16 +9,16 @@ from skelbbc.attacks.engine import BATCH_SIZE
 from skelbbc.core import parallel
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.examples import Examples
-from skelbbc.core.files import atomic
 from skelbbc.core.progress import log
 from skelbbc.core.threats import Threat
 from skelbbc.datasets import Store
 from skelbbc.evaluation import SUITES, Suite
 from skelbbc.evaluation.comparison import inference_cost
 from skelbbc.runs import choosing, lineup
+from skelbbc.runs.documents import out_folder, write_document
 from skelbbc.runs.evaluating import evaluate_model
 from skelbbc.runs.fitting import Fitter, made, turn, unseeded
-from skelbbc.runs.folder import VICTIM, Run, shared_store
+from skelbbc.runs.folder import ROOT, VICTIM, Run, shared_store
 from skelbbc.runs.lineup import Entry, Site, listed
 from skelbbc.runs.models import load_model, pick_device
 from skelbbc.runs.tabulating import Cell, tabulate
@@ -54,7 +53,7 @@ def compare(
     plan = replace(plan, published=published, brief=not plan.published)
     if (classifiers or size) and not data:
         raise UsageError("--classifier and --size are for new runs, so they need --data.")
-    root, chosen = lineup.root_folder(out), None if seeds is None else lineup.parse_seeds(seeds)
+    root, chosen = out_folder(out, ROOT), None if seeds is None else lineup.parse_seeds(seeds)
     opened = lineup.open_runs(listed(runs) or [None] * (not data), allow_code)
     sites = lineup.stored_sites(list(opened.values()), chosen)
     lineup.check_victims(listed(classifiers), size, common)
@@ -118,12 +117,3 @@ def _cell(fitter: Fitter, entry: Entry, job: tuple[Store, Examples, Threat, Suit
     model = victim if folder.name == VICTIM else load_model(run, folder.name, device)
     cost = inference_cost(model, victim, next(job[1].batches(size)))
     return replace(cell, folder=folder, accuracy=found.accuracy, figures=found.figures | {"cost": cost})
-
-
-def write_document(path: Path, document: dict[str, Any], tables: Mapping[str, Path]) -> dict[str, Any]:
-    """As JSON, which also names the files of its `tables`."""
-    files = {kind: str(each) for kind, each in {**tables, "json": path}.items()}
-    document = json.loads(json.dumps(document | {"files": files}))
-    with atomic(path) as partial:
-        partial.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
-    return document

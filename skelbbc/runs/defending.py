@@ -13,8 +13,9 @@ from skelbbc.core.progress import log
 from skelbbc.datasets import Store
 from skelbbc.defenses import Defense
 from skelbbc.runs import kinds
+from skelbbc.runs.documents import clean_report
 from skelbbc.runs.folder import VICTIM, Run
-from skelbbc.runs.models import Fitted, add_model, clean_report, load_model, pick_device, require_gradients
+from skelbbc.runs.models import Fitted, add_model, load_model, pick_device, require_gradients
 from skelbbc.runs.retraining import retrain
 from skelbbc.training.loop import seeded
 

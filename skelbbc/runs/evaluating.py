@@ -1,6 +1,5 @@
 """Evaluating the models of a run, and writing the report."""
 
-import json
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,6 @@ from skelbbc.attacks.engine import BATCH_SIZE
 from skelbbc.core import parallel, plugins
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.examples import Examples
-from skelbbc.core.files import atomic
 from skelbbc.core.threats import Threat
 from skelbbc.datasets import Store
 from skelbbc.evaluation import SUITES, Evaluation, Suite, verdict
@@ -23,10 +21,11 @@ from skelbbc.evaluation.evaluating import Adversary
 from skelbbc.evaluation.suites import Extra
 from skelbbc.image import ImageDomain
 from skelbbc.runs import choosing
-from skelbbc.runs.attacking import code_key, fast_path_key
+from skelbbc.runs.attacking import code_key, job_key
 from skelbbc.runs.certifying import stored_certificates
+from skelbbc.runs.documents import report, write_document
 from skelbbc.runs.folder import VICTIM, ModelFolder, Run
-from skelbbc.runs.models import asks_black_box, identity, load_model, pick_device, report
+from skelbbc.runs.models import asks_black_box, identity, load_model, pick_device
 from skelbbc.viz.report import Example, ImageExample, write_report
 from skelbbc.viz.tables import write_tables
 from skelbbc.viz.words import image_change
@@ -78,7 +77,7 @@ def evaluate(
         about |= {"units": domain.units, "classes": classes}
         about |= {"verdict": verdict.sentences(found, text, VICTIM), "gates": checked}
         about |= {"certificates": stored_certificates(run, on)}
-        document = report(run, figures, **_job(seed, on), **about, passed=all(gate["passed"] for gate in checked))
+        document = report(run, figures, **job_key(seed, on), **about, passed=all(gate["passed"] for gate in checked))
 
         def write() -> dict[str, Any]:
             for folder in folders if store_threshold else ():
@@ -116,13 +115,9 @@ def evaluate_model(
         surrogate=victim if guides else None,
         classes=list(store.description.classes),
         seed=seed,
-        storage=_storage(run, folder, store, _job(seed, on), force),
+        storage=storage_of(run, folder, store, on, seed, force),
         **options,
     )
-
-
-def _job(seed: int, on: str) -> dict[str, Any]:
-    return {"seed": seed, "split": on} | fast_path_key()
 
 
 def _extra(name: str, run: Run, store: Store) -> Extra:
@@ -132,7 +127,7 @@ def _extra(name: str, run: Run, store: Store) -> Extra:
     return Extra(attack, code_key(name), partial(plugins.guarded, name))
 
 
-def _storage(run: Run, folder: ModelFolder, store: Store, job: dict[str, Any], force: bool) -> Storage:
+def storage_of(run: Run, folder: ModelFolder, store: Store, on: str, seed: int, force: bool = False) -> Storage:
     model, victim = identity(run, folder), identity(run, run.model(VICTIM))
 
     def fitting(stored: Iterable[ResultFolder]) -> list[ResultFolder]:
@@ -140,7 +135,7 @@ def _storage(run: Run, folder: ModelFolder, store: Store, job: dict[str, Any], f
         wanted = model, store.fingerprint, False
         return [each for each, record in records if (record["model"], record["clips"][0], "distal" in record) == wanted]
 
-    place, key = folder.attacks_folder, job | {"model": model}
+    place, key = folder.attacks_folder, job_key(seed, on) | {"model": model}
     evaluated = fitting(ResultFolder(record.parent) for record in sorted(place.glob("suite/*/attack.json")))
     return Storage(place, key, store.fingerprint, victim, fitting(folder.attacks()), force, folder.name, evaluated)
 
@@ -168,8 +163,4 @@ def _write(page: Path, document: dict[str, Any], found: dict[str, Evaluation], s
     about = store.description
     shown = [_example(model, one, store) for model, each in found.items() for one in each.adversaries]
     files = {"report": write_report(page, document, shown, about.skeleton), **write_tables(page.parent, document)}
-    files["json"] = page.with_name("evaluation.json")
-    document = json.loads(json.dumps(document | {"files": {kind: str(path) for kind, path in files.items()}}))
-    with atomic(files["json"]) as partial_file:
-        partial_file.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
-    return document
+    return write_document(page.with_name("evaluation.json"), document, files)

@@ -217,6 +217,12 @@ class Run:
             return "diverged"
         return "unfinished" if waiting else "done"
 
+    @property
+    def data_has_moved(self) -> bool:
+        """Whether the folder, file or named store that it was started with is gone."""
+        source, store = (Path(self.record["data"][key]) for key in ("source", "store"))
+        return not (source if source.is_absolute() else store).exists()
+
     def data(self, source: str | Path | None = None) -> Store:
         """The run's dataset. It is prepared again if its store is gone; `source` says where it has moved to."""
         stored = self.record["data"]

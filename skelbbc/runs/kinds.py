@@ -14,7 +14,7 @@ from skelbbc.core.domain import Domain
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.examples import Examples
 from skelbbc.core.settings import changed, setting_types, validate, values_of
-from skelbbc.core.threats import THREATS
+from skelbbc.core.threats import Threat
 from skelbbc.defenses import DEFENSES, Adversarial, Defense, Retraining
 from skelbbc.training import TrainingSettings
 
@@ -151,6 +151,5 @@ def check_values(name: str, domain: Domain, recipe: str, settings: Mapping[str, 
 
 
 def build_method(kind: type[Retraining], domain: Domain, values: Mapping[str, Any]) -> Retraining:
-    ball = dict(values.get("threat", {}))
-    threat = {"threat": THREATS[ball.pop("norm")](**ball)} if ball else {}
+    threat = {"threat": Threat.from_description(values["threat"])} if values.get("threat") else {}
     return kind(domain, **threat, **values.get("method", {}))

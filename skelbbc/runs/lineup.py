@@ -20,7 +20,7 @@ from skelbbc.core.settings import changed, setting_types
 from skelbbc.datasets import Store
 from skelbbc.defenses import DEFENSES, Control, Guard, Retraining
 from skelbbc.runs import kinds, victims
-from skelbbc.runs.folder import ROOT, VICTIM, Run, check_name
+from skelbbc.runs.folder import VICTIM, Run, check_name
 from skelbbc.training import TrainingSettings
 
 _ABLATIONS = (
@@ -171,12 +171,6 @@ def new_sites(
         title = re.sub(r"[^\w-]+", "-", f"{Path(backbone).name}-{Path(str(job['data'])).name}")[:80]
         sites.append(Site(root / f"compare-{title}-{digest(job)[:6]}-seed{seed}", seed, job))
     return list({site.path: site for site in sites}.values())
-
-
-def root_folder(out: str | Path | None) -> Path:
-    if out is not None and any(path.is_file() for path in (Path(out), *Path(out).parents)):
-        raise UsageError(f"{out}: --out must be a folder.")
-    return ROOT if out is None else Path(out).expanduser()
 
 
 def open_runs(runs: Sequence[Run | str | Path | None], allow_code: bool) -> dict[Path, Run]:

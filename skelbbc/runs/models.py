@@ -202,22 +202,3 @@ def identity(run: Run, folder: ModelFolder) -> list[dict[str, Any]]:
     if record["parent"]:
         return [*identity(run, run.model(record["parent"])), found]
     return [found | ({"code": factory.source_hash(run.classifier)} if factory.is_own(run.classifier) else {})]
-
-
-def report(run: Run, models: dict[str, dict[str, Any]], **more: Any) -> dict[str, Any]:
-    """The document that a workflow returns, and that `--json` prints."""
-    data = run.record["data"]
-    about = {"data": data["name"], "synthetic": data["synthetic"], "noun": run.problem.domain.noun}
-    return {"run": str(run.path), **about, **more, "models": models}
-
-
-def clean_report(run: Run, names: tuple[str, ...] = ()) -> dict[str, Any]:
-    metrics = {}
-    for model in run.models(names):
-        model.read_weights()  # a damaged model has no accuracy
-        metrics[model.name] = model.read()["metrics"]
-    models = {
-        name: found["test"] | {"val": found["val"], "threshold": run.model(name).read().get("threshold")}
-        for name, found in metrics.items()
-    }
-    return report(run, models, split="test")

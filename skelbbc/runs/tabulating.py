@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from skelbbc.core.files import digest
-from skelbbc.core.threats import THREATS
+from skelbbc.core.threats import Threat
 from skelbbc.defenses import DEFENSES
 from skelbbc.evaluation.comparison import paired, spread
 from skelbbc.runs.folder import VICTIM, ModelFolder, Run
@@ -139,7 +139,7 @@ def trained_at(cell: Cell) -> str | None:
     domain = cell.run.problem.domain
     for kind, settings in ((record["kind"], record["settings"]) for record in cell.chain):
         if isinstance(ball := settings.get("threat"), dict):
-            return domain.format_threat(THREATS[ball["norm"]](**{key: ball[key] for key in ball if key != "norm"}))
+            return domain.format_threat(Threat.from_description(ball))
         if kind in DEFENSES and "eps" in settings and "norm" in settings:
             return domain.format_threat(domain.threat(settings["norm"], settings["eps"], settings["reach"]))
     return None

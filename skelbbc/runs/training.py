@@ -24,8 +24,9 @@ from skelbbc.datasets.sources import SYNTHETIC
 from skelbbc.defenses import BBCSettings
 from skelbbc.runs import victims
 from skelbbc.runs.defending import fit_defense, plan_defense
+from skelbbc.runs.documents import clean_report
 from skelbbc.runs.folder import VICTIM, Run, list_runs, shared_store
-from skelbbc.runs.models import Fitted, add_model, clean_report, pick_device
+from skelbbc.runs.models import Fitted, add_model, pick_device
 from skelbbc.training import TrainingSettings, train_classifier
 from skelbbc.training.divergence import Diverged
 from skelbbc.training.loop import seeded
@@ -146,6 +147,8 @@ def _divide(
     kind = choose("defence", defense, {"bbc": BBCSettings, "none": None})
     for_victim, for_defense = setting_types(TrainingSettings), setting_types(kind) if kind else {}
     for name in settings:
+        if not kind and name not in for_victim and name in setting_types(BBCSettings):
+            raise UsageError(f"{name} is a setting of BBC, so it does not go with --defense none.")
         choose("setting", name, for_victim | for_defense)
     checked = changed(TrainingSettings(), {name: value for name, value in settings.items() if name in for_victim})
     rest = {name: value for name, value in settings.items() if name in for_defense}

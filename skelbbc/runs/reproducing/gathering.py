@@ -45,7 +45,7 @@ def table(block: Block, columns: Sequence[Column], rows: Measured, threat: Threa
 def _column(column: Column, domain: Domain | None) -> dict[str, Any]:
     attack, threat = column.attack, column.attack.threat if column.attack else column.threat
     effort: dict[str, int | None] = {}
-    if attack and attack.name != "autoattack":
+    if attack and not attack.external:
         effort = {"steps": attack.steps} if attack.access is Access.GRADIENTS else {"queries": attack.queries}
     budget = domain.format_threat(threat) if domain and threat else None
     about = {"name": column.name, "title": column.title, "share": column.is_share, "not_run": column.not_run}

@@ -14,13 +14,12 @@ from skelbbc.core.streams import Streams
 from skelbbc.core.threats import Threat
 from skelbbc.datasets import Store
 from skelbbc.evaluation import Suite
-from skelbbc.evaluation.bench import Bench, Outcome, Storage
+from skelbbc.evaluation.bench import Bench, Outcome
 from skelbbc.evaluation.subject import Subject
 from skelbbc.evaluation.summary import share, summarize
-from skelbbc.runs.attacking import fast_path_key
-from skelbbc.runs.evaluating import evaluate_model
+from skelbbc.runs.evaluating import evaluate_model, storage_of
 from skelbbc.runs.folder import ModelFolder, Run
-from skelbbc.runs.models import identity, load_model
+from skelbbc.runs.models import load_model
 from skelbbc.runs.reproducing.columns import Column
 
 
@@ -58,8 +57,7 @@ class Trial:
         if not columns:
             return {}
         model = load_model(self.run, folder.name, self.device)
-        key = {"seed": 0, "split": self.on} | fast_path_key() | {"model": identity(self.run, folder)}
-        storage = Storage(folder.attacks_folder, key, self.store.fingerprint, title=folder.name)
+        storage = storage_of(self.run, folder, self.store, self.on, seed=0)
         subject = Subject(model, self.examples, 0, self.batch_size)
         bench = Bench(subject, self.store.domain, self.threat, self.examples, self.store.split("train"), storage)
         outcomes: dict[str, Outcome] = {}

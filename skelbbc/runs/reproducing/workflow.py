@@ -14,9 +14,9 @@ from skelbbc.core.threats import Threat
 from skelbbc.defenses.bbc.settings import RECIPES as BBC_RECIPES
 from skelbbc.evaluation import SUITES
 from skelbbc.runs import choosing, lineup
-from skelbbc.runs.comparing import write_document
+from skelbbc.runs.documents import out_folder, write_document
 from skelbbc.runs.fitting import Fitter, made, turn, unseeded
-from skelbbc.runs.folder import VICTIM, Run
+from skelbbc.runs.folder import ROOT, VICTIM, Run
 from skelbbc.runs.lineup import Site, listed
 from skelbbc.runs.models import pick_device
 from skelbbc.runs.reproducing import gathering, planning, recipes
@@ -77,7 +77,7 @@ def reproduce(
         return {"recipes": [_listing(recipe) for recipe in recipes.RECIPES.values()]}
     recipe, changes = recipes.find(table), dict(settings or {})
     plan = replace(choose("suite", suite, SUITES), published=False, stress=False)
-    root, chosen = lineup.root_folder(out), None if seeds is None else lineup.parse_seeds(seeds)
+    root, chosen = out_folder(out, ROOT), None if seeds is None else lineup.parse_seeds(seeds)
     bbc = [choose("recipe", name, {each: each for each in BBC_RECIPES}) for name in listed(bbc_recipes)]
     bbc, rows, columns = list(dict.fromkeys(bbc or ["authors"])), _slugs(rows), _slugs(columns)
     if runs and not data and (classifiers or size):
