@@ -116,6 +116,9 @@ def test_a_run_follows_its_data_but_refuses_other_data(clip_folder, write_mat):
     Path("here").rename("there")
 
     assert "--data" in call("attack", "smart", "--steps", 1, status=1).stderr
+    (run,) = Path("runs").iterdir()
+    shutil.rmtree(run / "victim")
+    assert "victim" in document("train", "--run", run, "--data", "there")["models"]
     call("attack", "smart", "--steps", 1, "--data", "there")
     write_mat(Path("there"), frames=30)
     assert "not the clips" in call("attack", "smart", "--data", "there", status=1).stderr
@@ -134,6 +137,7 @@ def test_a_run_follows_its_data_but_refuses_other_data(clip_folder, write_mat):
         ("train --data CLIPS --size smal", 2, "Did you mean 'small'?"),
         ("train --data CLIPS --defense bcc", 2, "Did you mean 'bbc'?"),
         ("train --data CLIPS --set head_s=3", 2, "Did you mean 'heads'?"),
+        ("train --data CLIPS --defense none --iterations 3", 2, "iterations is a setting of BBC"),
         ("train --data CLIPS --set lr=nan", 2, "lr must be above 0"),
         ("train --data CLIPS --set lr=1e30 --set optimizer=sgd", 1, "diverged"),
         ("train --data CLIPS --device cuda:99", 2, "no device"),
@@ -228,9 +232,11 @@ def test_attack_resumes_after_a_kill_with_the_same_results(run, trained):
 
 def test_the_demo_does_the_whole_job_and_calls_its_data_synthetic(monkeypatch):
     monkeypatch.setattr(runs.demonstration, "SETTINGS", {"epochs": 2, "iterations": 1, "heads": 1})
-    monkeypatch.setattr(runs.demonstration, "CLIPS", 2)
+    monkeypatch.setattr(runs.demonstration, "PURIFIER", {"epochs": 1, "width": 8})
+    monkeypatch.setattr(runs.demonstration, "CLIPS", 13)
 
-    assert "synthetic motion" in call("demo").stdout
+    printed = call("demo").stdout
+    assert "synthetic motion" in printed and all(f"\n{name} " in printed for name in ("victim", "bbc", "purifier"))
     assert len(list(Path().glob("runs/*/renders/*.gif"))) == 1
 
 
