@@ -11,7 +11,7 @@ from toys import Wrapped
 
 import skelbbc
 from skelbbc import defenses as d
-from skelbbc.attacks import APGD, Linf
+from skelbbc.attacks import APGD, Linf, Linf
 from skelbbc.classifiers.own.black_boxes import BlackBox
 from skelbbc.core.checkpoint import Checkpoint
 from skelbbc.core.errors import UsageError
@@ -142,6 +142,8 @@ def test_an_attack_on_a_part_finds_what_the_whole_hides():
     found = skelbbc.evaluate(model, TEST, DOMAIN, suite=replace(SHORT, rivals=0)).figures
 
     assert found["robust_accuracy"] == 0
+    smaller = skelbbc.evaluate(model, TEST, DOMAIN, threat=Linf(0.003), suite=replace(SHORT, rivals=0)).figures
+    assert (smaller["robust_accuracy"], smaller["unseen"][0]["accuracy"]) == (1, 0)
     assert next(row for row in found["attacks"] if row["name"] == "part")["broken"] == 30
     assert next(row for row in found["diagnostics"] if row["check"] == "parts")["status"] == "alarm"
 

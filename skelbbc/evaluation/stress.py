@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from skelbbc.attacks import Access, ConfidentError
+from skelbbc.attacks import Access, Attack, ConfidentError
 from skelbbc.core.examples import Batch, TensorExamples
 from skelbbc.core.streams import Streams
 from skelbbc.core.threats import THREATS
@@ -20,22 +20,24 @@ _DISTAL = 32
 
 
 def unseen_threats(campaign: Campaign) -> list[dict[str, Any]]:
-    """One APGD run each, so these are looser upper bounds than the worst case."""
+    """One APGD run each, and one through each part, so these are looser upper bounds than the worst case."""
     bench, rows = campaign.bench, []
     domain, threat = bench.domain, bench.threat
 
-    def add(name: str, title: str, accuracy: Tensor) -> Tensor:
+    def add(name: str, title: str, accuracy: Tensor, apgd: Attack) -> Tensor:
+        for how in campaign.parts:
+            accuracy = accuracy.minimum(campaign.run(f"{name}-part", title, apgd, accuracy > 0, **how).accuracy)
         rows.append({"name": name, "title": title, **figure(accuracy)})
         return accuracy
 
     def attack(name: str, title: str, before: Tensor = bench.clean.accuracy, **changes: Any) -> Tensor:
-        outcome = campaign.run(name, title, campaign.apgd(steps=campaign.suite.short, **changes), before > 0)
-        return add(name, title, outcome.accuracy.minimum(before))
+        apgd = campaign.apgd(steps=campaign.suite.short, **changes)
+        return add(name, title, campaign.run(name, title, apgd, before > 0).accuracy.minimum(before), apgd)
 
     if "double" not in campaign.outcomes:
         return rows
-    title = domain.format_threat(replace(threat, eps=2 * threat.eps))
-    left = add("double", title, campaign.outcomes["double"].accuracy.minimum(bench.accuracy))
+    double, left = replace(threat, eps=2 * threat.eps), campaign.outcomes["double"].accuracy.minimum(bench.accuracy)
+    left = add("double", domain.format_threat(double), left, campaign.apgd(threat=double))
     if campaign.suite.stress:
         large = replace(threat, eps=_LARGER * threat.eps)
         attack("larger", domain.format_threat(large), left, threat=large)

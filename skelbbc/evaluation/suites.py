@@ -100,6 +100,7 @@ class Campaign:
         self.eot = suite.eot if bench.subject.randomized else 1
         self.huge = Linf(_HUGE * bench.domain.budget)
         self.guides: list[nn.Module | None] = [] if gradients is None else [None]  # None is the model itself
+        self.parts: list[dict[str, Any]] = []  # the options of `run` that attack through each
 
     def run(self, name: str, title: str, attack: Attack, chosen: torch.Tensor | None = None, **options: Any) -> Outcome:
         """Gradients come through the best guide, unless `options` name one, and its title as `through`."""
@@ -137,6 +138,7 @@ class Campaign:
             if not self.bench.subject.gives_gradients(part):
                 continue
             how: Any = {"guide": part, "through": title, "key": {"part": title}}
+            self.parts.append(how)
             self.run("part", "APGD on the margin", self.apgd(), **how)
             if self.suite.rivals:
                 self.run("part", *self._aimed(), **how)
