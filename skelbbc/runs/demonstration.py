@@ -10,7 +10,8 @@ from skelbbc.runs.rendering import render
 from skelbbc.runs.training import train
 
 SETTINGS = {"epochs": 30, "iterations": 8}
-PURIFIER = {"updates": 600}
+BUDGET = "30mm"  # the synthetic classes lie further apart than real ones
+PURIFIER = {"updates": 600, "eps": BUDGET}
 CLIPS = 39
 
 
@@ -18,4 +19,5 @@ def demo(*, run: str | Path | None = None, seed: int = 0, device: str = "auto") 
     """Train a tiny ST-GCN, fit BBC and a purifier to it, attack all three, and draw one of the victim's adversaries."""
     made = Run(train("synthetic", size="tiny", settings=SETTINGS, run=run, seed=seed, device=device)["run"])
     defend("purifier", run=made, settings=PURIFIER, seed=seed, device=device)
-    return attack("apgd", run=made, limit=CLIPS, seed=seed, device=device) | render(run=made, models=(VICTIM,))
+    attacked = attack("apgd", run=made, eps=BUDGET, limit=CLIPS, seed=seed, device=device)
+    return attacked | render(run=made, models=(VICTIM,))
