@@ -11,7 +11,7 @@ from toys import Wrapped
 
 import skelbbc
 from skelbbc import defenses as d
-from skelbbc.attacks import APGD, Linf, Linf
+from skelbbc.attacks import APGD, Linf
 from skelbbc.classifiers.own.black_boxes import BlackBox
 from skelbbc.core.checkpoint import Checkpoint
 from skelbbc.core.errors import UsageError
