@@ -267,7 +267,7 @@ def test_evaluate_gives_one_table_and_a_report_and_reuses_its_attacks(run):
     for name, model in models.items():
         assert re.search(f"^{name} +{model['clean_accuracy']:.1%} +{model['robust_accuracy']:.1%}", first.stdout, re.M)
         assert model["robust_accuracy"] == model["attacks"][-1]["accuracy"] <= strong[name]["robust_accuracy"]
-        assert len(model["diagnostics"]) == 10
+        assert len(model["diagnostics"]) == 11
         assert {"l2", "l1", "l0", "left_arm", "frames"} <= {row["name"] for row in model["unseen"]}
 
 
@@ -279,7 +279,11 @@ def test_the_published_protocol_stands_beside_the_worst_case(run, monkeypatch):
 
 def test_fail_under_sets_the_exit_status(run):
     name, command = runs.Run(run).record["data"]["classes"][1], ("evaluate", CODE, "--suite", "quick", "--model", "bbc")
-    call(*command, "--eps", "1mm", "--fail-under", "90%", "--fail-under", f"{name}=1")
+    found = document(*command, "--eps", "1mm")["models"]["bbc"]
+    kept, recall = found["robust_accuracy"], found["per_class"][1]["robust_recall"]
+    assert kept > 0.5
+    call(*command, "--eps", "1mm", "--fail-under", f"{100 * kept - 0.1:.2f}%", "--fail-under", f"{name}={recall}")
+    call(*command, "--eps", "1mm", "--fail-under", f"{100 * kept + 0.1:.2f}%", status=1 if kept < 1 else 2)
     failed = call(*command, "--eps", "30cm", "--fail-under", f"{name}=0.5", status=1)
     assert f"bbc, class {name} keeps 0.0%" in failed.stderr
 

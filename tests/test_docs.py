@@ -37,6 +37,7 @@ LESS_WORK = "--size=tiny --epochs=1 --iterations=1 --heads=2 --steps=2 --limit=4
 REFUSES = {
     r"\.py:|^compare(?!.* --data)": ["--size"],
     r"^defend \S*\.py:": ["--epochs", "--steps"],
+    r"^defend (guard|purifier)$": ["--steps"],  # a later `compare` must find the settings that it asks for
     "--weights": ["--epochs"],
     "--defense none": ["--iterations", "--heads"],
     "export --out": ["--limit"],

@@ -17,6 +17,7 @@ def _show(document: output.Document) -> None:
 @options.run
 @click.option("--model", "models", multiple=True, metavar="NAME", help="Repeatable.  [default: victim]")
 @click.option("--sigma", metavar="SIZE", help="The noise's deviation.  [default: 1/6 of body height, or 0.25]")
+@click.option("--epochs", type=options.COUNT, help="The denoiser's.  [default: as many as make 3000 updates]")
 @click.option("--draws", type=options.COUNT, help="For each certificate. More prove larger radii.  [default: 1000]")
 @click.option("--confidence", type=float, help="That a certificate holds.  [default: 0.999]")
 @click.option("--eps", metavar="SIZE", help="The L∞ budget to give a figure for.  [default: 10mm, or 8/255]")
@@ -39,6 +40,7 @@ def certify(as_json: bool, **job: Any) -> None:
     """
     from skelbbc import runs
 
+    job["settings"] = options.with_flags(job["settings"], epochs=job.pop("epochs"))
     with options.opened(job):
         given: Any = options.with_flags({}, **job)
         document = runs.certify(**given)
