@@ -1,6 +1,5 @@
 """Certifying the models of a run, and keeping their certificates."""
 
-import json
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -129,7 +128,7 @@ def _certified(
             figures = key | certificates.summarize_certificates(found, examples.ids.tolist(), job["budget"])
             figures |= {"sigma": model.sigma, "sigma_text": domain.format_size(model.sigma)}
             figures |= {"threat": f"L∞ {domain.format_size(job['budget'])}", "finished": time.time()}
-            parallel.lead(lambda: FORMAT.write_json(path, json.loads(json.dumps(figures))))
+            parallel.lead(lambda: FORMAT.write_json(path, figures))
         parallel.lead(lambda: path.with_suffix(".pt").unlink(missing_ok=True))
     return parallel.lead(lambda: _read(path))
 

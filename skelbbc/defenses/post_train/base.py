@@ -15,7 +15,7 @@ from skelbbc.core.domain import Domain
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.examples import TensorExamples, as_examples
 from skelbbc.core.extras import beside
-from skelbbc.core.models import Defense, check_logits, device_of, freeze, predict
+from skelbbc.core.models import Defense, check_logits, device_of, predict
 from skelbbc.core.settings import validate
 from skelbbc.core.small import SmallNetwork
 from skelbbc.training import TrainingSettings, train_classifier
@@ -124,8 +124,9 @@ class WithSmallNetwork(Defense):
 
 
 class SmallObjective(CrossEntropy):
-    """The loss of a small network, with its defence's frozen victim at hand."""
+    """The loss of a small network, with its defence and that one's settings at hand."""
 
     def __init__(self, *usual: Any, defense: WithSmallNetwork) -> None:
         super().__init__(*usual)
-        self.defense, self.own, self.victim = defense, defense.settings, freeze(defense.victim)
+        self.defense: Any = defense
+        self.own = defense.settings

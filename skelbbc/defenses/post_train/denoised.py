@@ -1,7 +1,6 @@
 """Denoised smoothing (Salman et al. 2020): noise, a denoiser, the frozen victim, and a vote. It can be certified."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -25,8 +24,7 @@ class _Denoising(Rewriting):
         return self.cross_entropy(model(self.spoiled(batch.inputs)), batch.labels)
 
     def spoiled(self, inputs: Tensor) -> Tensor:
-        defense: Any = self.defense
-        return noisy(self.domain, inputs, defense.sigma, Streams.fresh(inputs))
+        return noisy(self.domain, inputs, self.defense.sigma, Streams.fresh(inputs))
 
 
 class Denoised(WithSmallNetwork):

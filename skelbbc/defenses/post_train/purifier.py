@@ -1,7 +1,6 @@
 """The purifier: a small network in front of the victim, which rewrites each input so that the victim stays right."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -22,8 +21,7 @@ class _Purifying(Rewriting, RobustObjective):
         return RobustObjective.example_losses(self, model, batch)
 
     def spoiled(self, inputs: Tensor) -> Tensor:
-        defense: Any = self.defense
-        return self.domain.constrain(inputs + defense.attack.ball.draw(inputs, Streams.fresh(inputs)), inputs)
+        return self.domain.constrain(inputs + self.defense.attack.ball.draw(inputs, Streams.fresh(inputs)), inputs)
 
 
 class Purifier(WithRobustNetwork):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from skelbbc.core.examples import Batch
+from skelbbc.core.models import freeze
 from skelbbc.core.norms import per_example
 from skelbbc.defenses.post_train.base import SmallObjective
 
@@ -27,6 +28,10 @@ class Rewriting(SmallObjective):
     The decoder learns to restore clean inputs. In the second half of its time it also learns to make the victim agree
     with the encoder, on blends of two examples, which lie near the boundaries. Only those steps run the victim.
     """
+
+    def __init__(self, *usual: Any, **more: Any) -> None:
+        super().__init__(*usual, **more)
+        self.victim = freeze(self.defense.victim)
 
     def encoder_losses(self, model: nn.Module, batch: Batch) -> Tensor:
         raise NotImplementedError

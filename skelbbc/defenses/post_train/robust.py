@@ -1,7 +1,6 @@
 """Training a small network on adversaries, with the loss of TRADES."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,9 +34,8 @@ class RobustSettings(SmallSettings):
 
 class RobustObjective(SmallObjective):
     def example_losses(self, model: nn.Module, batch: Batch) -> Tensor:
-        defense: Any = self.defense
         inputs, labels = batch.inputs, batch.labels
-        moved = defense.attack.perturb(model.eval(), inputs, labels, Streams.fresh(inputs))
+        moved = self.defense.attack.perturb(model.eval(), inputs, labels, Streams.fresh(inputs))
         clean, attacked = model.train()(torch.cat([inputs, moved])).chunk(2)
         loss: Tensor = self.cross_entropy(clean, labels) + self.own.beta * divergence(clean, attacked)
         return loss
