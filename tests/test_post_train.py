@@ -17,6 +17,7 @@ from skelbbc.core.checkpoint import Checkpoint
 from skelbbc.core.errors import UsageError
 from skelbbc.core.examples import TensorExamples
 from skelbbc.core.models import Defense
+from skelbbc.defenses.post_train.rewriting import blended
 from skelbbc.evaluation import Suite
 from skelbbc.evaluation.suites import parts_of
 from skelbbc.image import ImageDomain
@@ -162,6 +163,20 @@ def test_heads_go_around_it_and_its_parts_are_still_attacked(kind):
 def test_bad_settings_are_refused(bad):
     with pytest.raises(UsageError, match=next(iter(bad))):
         d.Guard(brittle(), DOMAIN, d.GuardSettings(**bad))
+
+
+@pytest.mark.parametrize("bad", [{"decoding": 0}, {"decoding": 1}, {"passing": 2}, {"lr": 0}, {"attack_steps": 0}])
+def test_a_purifier_checks_the_settings_of_all_its_parts(bad):
+    with pytest.raises(UsageError, match=next(iter(bad))):
+        d.PurifierSettings(**bad)
+
+
+def test_a_blend_leaves_a_person_whom_the_other_clip_lacks():
+    clips = torch.tensor([[1.0, 2.0], [5.0, 0.0]]).view(2, 2, 1, 1, 1).expand(2, 2, 6, 5, 3)
+
+    mixed = blended(DOMAIN, clips, torch.tensor([0.25, 0.5]))
+
+    assert mixed[:, :, 0, 0, 0].tolist() == [[2, 2], [3, 0]]
 
 
 def test_a_guard_on_a_black_box_is_attacked_through_its_small_network():

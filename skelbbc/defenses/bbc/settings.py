@@ -34,8 +34,8 @@ class HeadSettings:
 
     def __post_init__(self) -> None:
         counts = "heads", "iterations", "batch_size", "sghmc_steps"
-        positive = *counts, "sghmc_lr", "friction", "max_drift", "prior_scale"
-        validate(self, positive=positive, shares=("restart", "friction", "burn_in"))
+        positive = *counts, "sghmc_lr", "friction", "prior_scale"
+        validate(self, positive=positive, shares=("friction", "burn_in"))
 
     def iterations_for(self, examples: int) -> int:
         return self.iterations or min(ITERATIONS, math.ceil(examples / 4))
@@ -79,6 +79,7 @@ class BBCSettings(HeadSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        validate(self, positive=("max_drift",), shares=("restart",))
         if self.perception not in PERCEPTIONS:  # a run may go on in another folder
             object.__setattr__(self, "perception", str(Path(self.perception).expanduser().absolute()))
 

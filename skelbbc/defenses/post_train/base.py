@@ -38,10 +38,7 @@ class SmallSettings:
     labels: bool = True  # without them, the victim's predictions take their place
 
     def __post_init__(self) -> None:
-        positive = "width", "epochs", "updates", "batch_size", "lr", "attack_steps", "overshoot", "draws", "sharpness"
-        validate(self, positive=(*positive, "decoding"), shares=("label_smoothing", "decoding", "passing", "weight"))
-        if getattr(self, "decoding", 0) == 1:
-            raise UsageError("The setting decoding must be below 1, or the encoder would learn nothing.")
+        validate(self, positive=("width", "epochs", "updates", "batch_size", "lr"), shares=("label_smoothing",))
 
     def training(self, examples: int) -> TrainingSettings:
         enough = math.ceil(self.updates / math.ceil(examples / self.batch_size))

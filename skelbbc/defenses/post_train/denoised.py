@@ -7,16 +7,21 @@ from torch import Tensor, nn
 from skelbbc.core.domain import Domain
 from skelbbc.core.examples import Batch
 from skelbbc.core.models import call
+from skelbbc.core.settings import validate
 from skelbbc.core.streams import Streams
 from skelbbc.defenses.draws import deviation, noisy, vote
-from skelbbc.defenses.post_train.base import SmallSettings, WithSmallNetwork
+from skelbbc.defenses.post_train.base import WithSmallNetwork
 from skelbbc.defenses.post_train.rewriting import Rewriting, RewritingSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class DenoisedSettings(RewritingSettings, SmallSettings):
+class DenoisedSettings(RewritingSettings):
     sigma: str | None = None  # a size with its unit; by default the domain's `unit`
     draws: int = 10  # for a prediction; a certificate takes its own
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        validate(self, positive=("draws",))
 
 
 class _Denoising(Rewriting):

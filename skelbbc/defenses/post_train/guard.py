@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from skelbbc.core.errors import UsageError
+from skelbbc.core.settings import validate
 from skelbbc.defenses.post_train.robust import RobustSettings, WithRobustNetwork
 
 
@@ -17,6 +18,7 @@ class GuardSettings(RobustSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        validate(self, positive=("sharpness",))
         if not 0 < self.weight < 1:
             raise UsageError(f"The setting weight must lie between 0 and 1, not {self.weight}.")
 

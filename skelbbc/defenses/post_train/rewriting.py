@@ -6,20 +6,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from skelbbc.core.domain import Domain
+from skelbbc.core.errors import UsageError
 from skelbbc.core.examples import Batch
 from skelbbc.core.models import freeze
 from skelbbc.core.norms import per_example
-from skelbbc.defenses.post_train.base import SmallObjective
+from skelbbc.core.settings import validate
+from skelbbc.defenses.post_train.base import SmallObjective, SmallSettings
 
 _BLEND = 0.6  # the most that another example is mixed in
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewritingSettings:
+class RewritingSettings(SmallSettings):
     updates: int = 3000
     decoding: float = 0.2  # the share of training that is the decoder's
     passing: float = 0.0  # the share of the input that reaches the victim as it is
     fidelity: float = 1.0  # the weight of the mean squared distance from the clean input, in the domain's units
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        validate(self, positive=("decoding",), shares=("decoding", "passing"))
+        if self.decoding == 1:
+            raise UsageError("The setting decoding must be below 1, or the encoder would learn nothing.")
+
+
+def blended(domain: Domain, inputs: Tensor, shares: Tensor) -> Tensor:
+    """Each input with its share of the one before it, wherever both have something."""
+    others = inputs.roll(1, 0)
+    weights = domain.constrain_gradient(per_example(shares, inputs).expand_as(inputs), others)
+    return domain.constrain(inputs.lerp(others, weights), inputs)
 
 
 class Rewriting(SmallObjective):
@@ -53,8 +69,7 @@ class Rewriting(SmallObjective):
         decoding, done = self._stage()
         if not decoding:
             return self.encoder_losses(model, batch)
-        shares = per_example(_BLEND * torch.rand_like(batch.labels, dtype=batch.inputs.dtype), batch.inputs)
-        clean = self.domain.constrain(batch.inputs.lerp(batch.inputs.roll(1, 0), shares), batch.inputs)
+        clean = blended(self.domain, batch.inputs, _BLEND * torch.rand_like(batch.labels, dtype=batch.inputs.dtype))
         with torch.no_grad():
             code = model.eval().encode(spoiled := self.spoiled(clean))
         rewritten = model.train().rewrite(spoiled, code)

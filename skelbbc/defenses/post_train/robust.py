@@ -9,6 +9,7 @@ from skelbbc.attacks import PGD
 from skelbbc.core.domain import Domain
 from skelbbc.core.examples import Batch
 from skelbbc.core.losses import divergence
+from skelbbc.core.settings import validate
 from skelbbc.core.streams import Streams
 from skelbbc.defenses.post_train.base import SmallObjective, SmallSettings, WithSmallNetwork
 from skelbbc.defenses.retraining.pgd_at import PGDAT
@@ -22,6 +23,10 @@ class RobustSettings(SmallSettings):
     overshoot: float = 1.5  # it trains at this many times the budget
     attack_steps: int = 1
     beta: float = 3.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        validate(self, positive=("overshoot", "attack_steps"))
 
     def attack(self, domain: Domain) -> PGD:
         """On the margin, from a random start. A single step spans 1.25 budgets (Wong et al. 2020)."""
