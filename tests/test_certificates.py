@@ -125,8 +125,12 @@ def test_certify_fits_a_denoiser_once_and_the_reports_plot_its_curve(run):
         text = (run / page).read_text("utf-8")
         assert 'id="certificates"' in text and "Certified accuracy. denoised-50mm: from" in text
         Page(text)
+    (stored,) = (run / name).glob("certificates/*.json")
+    narrow = call("certify", CODE, *FEW, "--model", name, "--eps", "0.01mm", "--json")
+    other = json.loads(narrow.stdout)["models"][name]
+    assert "Certifying" not in narrow.stderr and other["examples"] == found["examples"]
+    assert other["robust_accuracy"] == found["clean_accuracy"] > found["robust_accuracy"]
     assert "its noise is fixed" in call("certify", CODE, "--model", name, "--sigma", "1mm", status=2).stderr
-    stored = next((run / name).glob("certificates/*.json"))
     stored.write_text(stored.read_text()[:50])
     assert str(stored) in call("certify", CODE, *FEW, "--model", name, status=1).stderr
 

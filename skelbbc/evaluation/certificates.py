@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -38,6 +38,11 @@ class Certificates:
     l2: Tensor  # the length of the whole change
     radius: Tensor  # the same in the domain's measure: for motion, the root mean square of the joints' displacements
     linf: Tensor  # the largest box that the ball holds
+
+    @classmethod
+    def from_summary(cls, summary: dict[str, Any]) -> Self:
+        """Undoes `summarize_certificates`."""
+        return cls(*(torch.from_numpy(np.array(summary["examples"][each.name])) for each in fields(cls)))
 
     def accuracy_at(self, size: float, measure: str = "radius") -> dict[str, Any]:
         """The examples that are right, and proved to stay so within `size`."""

@@ -124,13 +124,27 @@ def _certified(
         if not parallel.lead(path.exists):
             how: Any = {name: job[name] for name in ("draws", "confidence", "seed")}
             how |= {"checkpoint": path.with_suffix(".pt"), "title": f"Certifying {folder.name}"}
-            found = certificates.certify(model, examples, batch_size=batch_size, **how)
+            found = parallel.lead(lambda: _proved(folder, key))
+            found = found or certificates.certify(model, examples, batch_size=batch_size, **how)
             figures = key | certificates.summarize_certificates(found, examples.ids.tolist(), job["budget"])
             figures |= {"sigma": model.sigma, "sigma_text": domain.format_size(model.sigma)}
             figures |= {"threat": f"L∞ {domain.format_size(job['budget'])}", "finished": time.time()}
             parallel.lead(lambda: FORMAT.write_json(path, figures))
         parallel.lead(lambda: path.with_suffix(".pt").unlink(missing_ok=True))
     return parallel.lead(lambda: _read(path))
+
+
+def _proved(folder: ModelFolder, key: dict[str, Any]) -> certificates.Certificates | None:
+    """Those of the same job at any budget, as the votes do not depend on it."""
+    for each in _stored(folder):
+        if all(each.get(name) == value for name, value in key.items() if name != "budget"):
+            return certificates.Certificates.from_summary(each)
+    return None
+
+
+def _stored(folder: ModelFolder) -> list[dict[str, Any]]:
+    """The newest first."""
+    return sorted(map(_read, folder.path.glob(f"{_FOLDER}/*.json")), key=lambda each: -each["finished"])
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -141,8 +155,8 @@ def stored_certificates(run: Run, split: str) -> dict[str, dict[str, Any]]:
     """The newest of each model that has any on this split, without their rows."""
     newest = {}
     for folder in run.all_models():
-        found = sorted(map(_read, folder.path.glob(f"{_FOLDER}/*.json")), key=lambda each: each["finished"])
-        for each in found:
-            if each["split"] == split and folder.finished and each["model"] == digest(identity(run, folder)):
-                newest[folder.name] = {name: value for name, value in each.items() if name != "examples"}
+        found = [each for each in _stored(folder) if each["split"] == split]
+        model = digest(identity(run, folder)) if found and folder.finished else None
+        if current := [each for each in found if each["model"] == model]:
+            newest[folder.name] = {name: value for name, value in current[0].items() if name != "examples"}
     return newest
