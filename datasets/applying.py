@@ -151,7 +151,8 @@ class Preparation:
 
     def _as_preprocessed(self, poses: Poses) -> Poses:
         """MS-G3D's files had every frame centred before they were placed our way."""
-        if self.rules != "msg3d" or not self.is_ntu or self.options.pipeline == "msg3d" or not poses.present[0].any():
+        is_made = self.options.pipeline_name == "msg3d"
+        if self.rules != "msg3d" or not self.is_ntu or is_made or not poses.present[0].any():
             return poses
         return replace(poses, joints=PIPELINES["msg3d"].shape.placed(poses)[0])
 
@@ -160,7 +161,7 @@ class Preparation:
         skeleton, options = self.domain.skeleton, self.options
         read = Reader(needed_beside(entry), Hints(len(skeleton.joints), options.order, flat=self.domain.units == "px"))
         if self.is_ntu and entry.suffix == ".skeleton" and not whole:
-            own_rule = self.rules == "ntu" or options.pipeline not in (None, "default")
+            own_rule = self.rules == "ntu" or options.pipeline_name != "default"
             pipeline = pipeline_for(options) if own_rule else PIPELINES[self.rules.replace("pyskl", "sgn")]
             joints = pipeline.choose(entry, kinect.read_bodies(entry, data := entry.read()))
             return complete(entry, joints, NTU), self._fps(stated_fps(data), kinect.FPS)

@@ -65,6 +65,11 @@ class DataOptions:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
     @property
+    def pipeline_name(self) -> str:
+        """However it was spelt, as in MS-G3D."""
+        return (self.pipeline or "default").lower().replace("-", "")
+
+    @property
     def files(self) -> list[Path]:
         """The files that the options name."""
         return [Path(value) for value in (self.manifest, self.skeleton) if value and Path(value).is_absolute()]

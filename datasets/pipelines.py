@@ -115,7 +115,7 @@ PIPELINES = {
 
 def pipeline_for(options: DataOptions) -> Pipeline:
     """With `frames`, any pipeline's clips are resampled evenly."""
-    pipeline = choose("pipeline", (options.pipeline or "default").lower().replace("-", ""), PIPELINES)
+    pipeline = choose("pipeline", options.pipeline_name, PIPELINES)
     shape, plain = pipeline.shape, Shaper(NTU, options.frames or FRAMES)
     if options.align is not None and shape.place is not aligned:
         raise UsageError(f"--pipeline {options.pipeline} decides the view, so it does not go with --align.")

@@ -72,7 +72,7 @@ def test_msg3ds_loop_is_undone_and_its_z_becomes_y(tmp_path):
     write_npy_set(tmp_path, np.tile(centred[..., [0, 2, 1]] * [1, -1, 1], (1, 1, 4, 1, 1))[:, :, :100], "_joint")
     write(tmp_path / "train_data_bone.npy", np.zeros(3))
 
-    store = opened(tmp_path / "train_data_joint.npy", pipeline="msg3d")
+    store = opened(tmp_path / "train_data_joint.npy", pipeline="MS-G3D")
 
     assert (store.lengths.tolist(), store.lost.sum()) == ([30] * 3, 0)
     assert_allclose(store.read(np.arange(3))[:, :, :30], centred, atol=1e-6)

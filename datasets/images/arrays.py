@@ -13,8 +13,9 @@ from skelbbc.core.errors import DataError
 from skelbbc.datasets import limits
 from skelbbc.datasets.entries import Entry
 from skelbbc.datasets.formats.arrays import npy_array
+from skelbbc.datasets.formats.manifests import SPLIT_NAMES
 from skelbbc.datasets.formats.text import natural
-from skelbbc.datasets.images.building import BLOCK_BYTES, SPLIT_NAMES, Block, ImagePlan, Pixels, about
+from skelbbc.datasets.images.building import BLOCK_BYTES, Block, ImagePlan, Pixels, about
 from skelbbc.datasets.options import DataOptions
 from skelbbc.datasets.preprocessed import MAX_CLASSES
 from skelbbc.datasets.preprocessed.streams import Stream, keys

@@ -23,8 +23,6 @@ from skelbbc.datasets.store_writing import append, finish
 Pixels = NDArray[Any]  # (images, channels, height, width): uint8, or float32 in [0, 1]
 
 BLOCK_BYTES = 16 * 2**20
-SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLIT_NAMES |= dict.fromkeys(("val", "valid", "validation"), "val")
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,9 @@ from skelbbc.core.progress import log
 from skelbbc.datasets import limits
 from skelbbc.datasets.building import MAX_WORKERS
 from skelbbc.datasets.entries import Entry
+from skelbbc.datasets.formats.manifests import SPLIT_NAMES
 from skelbbc.datasets.formats.text import natural, plain_name
-from skelbbc.datasets.images.building import BLOCK_BYTES, SPLIT_NAMES, Block, ImagePlan, Pixels, about
+from skelbbc.datasets.images.building import BLOCK_BYTES, Block, ImagePlan, Pixels, about
 from skelbbc.datasets.images.pictures import PICTURES, decode, natural_shape
 from skelbbc.datasets.options import DataOptions
 from skelbbc.datasets.skipping import left_out, skip

@@ -113,7 +113,7 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
     def clips(row: Row) -> Iterator[Clip]:
         with np.errstate(all="ignore"):
             recording = found.read(row)
-        if options.pipeline == "pyskl":
+        if options.pipeline_name == "pyskl":
             recording = replace(recording, joints=bodies.longest_first(recording.joints))
         about = take.about() if (take := ntu.Take.of(row.id)) else {"subject": ""}
         poses = convention.poses(row, recording)
@@ -144,9 +144,9 @@ def _shaper(where: Path, kind: str, convention: conventions.Convention, options:
             raise UsageError(f"{where}: --pipeline and --align apply only to NTU's skeleton in three dimensions.")
         return plain
     shape = pipeline_for(options).shape
-    if options.pipeline in (None, "default"):
+    if options.pipeline_name == "default":
         return shape
-    if options.pipeline not in _PIPELINES.get(kind, (kind,)):
+    if options.pipeline_name not in _PIPELINES.get(kind, (kind,)):
         raise UsageError(
             f"{where}: {kind}'s pipeline made these files. For {options.pipeline}'s, start from raw clips."
         )
