@@ -10,7 +10,7 @@ from skelbbc.core.errors import choose
 from skelbbc.core.settings import changed, validate
 
 ITERATIONS = 50
-SHARED_CHAINS = False
+SHARED_CHAINS = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class HeadSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class BBCSettings(HeadSettings):
-    """The defaults are the paper's method. It gives no step sizes, counts or λ, so those are ours.
+    """The paper's method, but for the shared chains. It gives no step sizes, counts or λ, so those are ours.
 
     Lengths are multiples of the domain's `unit`, and rates of its square.
     """

@@ -26,6 +26,7 @@ _STAGES = {  # innermost first, as `compare` takes them
     **{f"BBC noise {sigma}": ("bbc", f"noise,sigma={sigma}") for sigma in (0.02, 0.03)},
     **{f"TRADES {eps}": (f"trades,eps={_of_height(eps)},name=trades-{eps}",) for eps in _SWEEP},
 }
+_AS_PUBLISHED = {"shared_chains": False}  # where our defaults depart from a paper
 _LACKING = dict.fromkeys(("Gowal", "Gowal L2"), "skelbbc has neither the training nor the weights of Gowal et al.")
 
 
@@ -78,7 +79,7 @@ class Recipe:
         return rows
 
     def settings_on(self, data: str, kind: str) -> dict[str, object]:
-        return {**self.settings, **self.on_data.get(kind, {}), **self.on_data.get(data, {})}
+        return {**_AS_PUBLISHED, **self.settings, **self.on_data.get(kind, {}), **self.on_data.get(data, {})}
 
 
 def _following(recipe: str | None, entry: Entry) -> Entry:
