@@ -8,7 +8,10 @@ import pytest
 import torch
 from torch import nn
 
+from skelbbc.attacks import PGD
 from skelbbc.defenses import BBCSettings
+from skelbbc.runs.lineup import parse_entries
+from skelbbc.runs.reproducing.recipes import RECIPES
 
 
 @pytest.fixture
@@ -68,3 +71,22 @@ def test_bbcs_baseline_asks_as_much_of_the_victim_as_ours(script):
         seen = Counter()
         form(victim, clips, BBCSettings(**sizes, shared_chains=shared), torch.device("cpu"))()
         assert seen == {True: chains * (2 + 5), False: 12 + 2 * chains}
+
+
+def test_the_projection_counts_a_gradient_for_each_step_of_an_attack(script):
+    ledger = script("projection").Ledger()
+
+    for steps in (3, 11):
+        passes = ledger._attacked(PGD(script("workloads").DOMAIN, steps=steps), "motion")
+        assert passes["fast", "gradient"] == steps
+
+
+@pytest.mark.parametrize(("sharing", "chains"), [("", 3 * 4), (",shared_chains=true", 4)])
+def test_the_projection_counts_the_chains_of_bbc(script, sharing, chains):
+    projection = script("projection")
+    sizes = "iterations=2,heads=3,batch_size=4,negative_steps=2,adversary_steps=5,sghmc_steps=1"
+    (entry,) = parse_entries([f"bbc,{sizes}{sharing}"])
+
+    _, passes = projection.trained(entry, projection._stand_in("motion"), RECIPES["motion"], "NTU60")
+
+    assert passes["fast", "gradient"] == 2 * chains * (2 + 5)

@@ -170,8 +170,10 @@ def test_our_figures_are_those_of_attack_and_evaluate(run):
 
 
 def test_a_model_is_taken_up_by_its_settings_and_never_by_its_name(run):
-    call("defend", "bbc", "--allow-code", "--recipe", "authors", "--name", "theirs", *settings(BBC))
-    call("defend", "bbc", "--allow-code", "--heads", 2, *settings(BBC))
+    as_published = settings(BBC | {"shared_chains": "false"})
+    call("defend", "bbc", "--allow-code", "--recipe", "authors", "--name", "theirs", *as_published)
+    call("defend", "bbc", "--allow-code", "--heads", 2, *as_published)
+    call("defend", "bbc", "--allow-code", "--name", "shared", *settings(BBC))
     before = models(run)
     job = "reproduce", "motion", "--run", run, "--row", "bbc", "--recipe", "authors", "--recipe", "paper", *SMALL
     found = document(*job, *settings(BBC))
@@ -179,6 +181,7 @@ def test_a_model_is_taken_up_by_its_settings_and_never_by_its_name(run):
     theirs, ours = (Path(row["models"][0]).name for row in found["tables"][0]["rows"])
     after = models(run)
     assert theirs == "theirs" and after == before | {ours: after[ours]} and after[ours]["settings"]["heads"] == 5
+    assert ours not in before and after[ours]["settings"]["shared_chains"] is False
     stamps = {path: path.stat().st_mtime_ns for path in run.rglob("*.h5")}
     assert document(*job, *settings(BBC)) == found
     assert stamps and stamps == {path: path.stat().st_mtime_ns for path in run.rglob("*.h5")}
