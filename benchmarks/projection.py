@@ -195,7 +195,7 @@ def hours(recipe: Recipe, ledger: Ledger, options: argparse.Namespace) -> list[f
 
 
 def _rounded(value: float) -> str:
-    return f"{round(value, 1 - math.floor(math.log10(value))):,g}" if value else "0"
+    return f"{round(value, 1 - math.floor(math.log10(value))):,.12g}" if value else "0"
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
