@@ -18,17 +18,25 @@ from skelbbc.core.threats import Threat
 _FRACTION = "budget fraction"
 
 
-class WithBudgets(Examples):
-    """The same examples. Each may use its fraction of the budget of an `IndividualAPGD`."""
+class WithMetadata(Examples):
+    """The same examples, with one more piece of metadata that an attack reads."""
 
-    def __init__(self, examples: Examples, fractions: Tensor) -> None:
-        self.examples, self.fractions, self.ids, self.labels = examples, fractions, examples.ids, examples.labels
+    def __init__(self, examples: Examples, name: str, values: Tensor) -> None:
+        self.examples, self.name, self.values = examples, name, values
+        self.ids, self.labels = examples.ids, examples.labels
 
     def read(self, rows: NDArray[np.int64]) -> Tensor:
         return self.examples.read(rows)
 
     def extras(self, rows: NDArray[np.int64]) -> Metadata:
-        return {**self.examples.extras(rows), _FRACTION: self.fractions[rows].float()}
+        return {**self.examples.extras(rows), self.name: self.values[rows].float()}
+
+
+class WithBudgets(WithMetadata):
+    """The same examples. Each may use its fraction of the budget of an `IndividualAPGD` or a `ScreeningPGD`."""
+
+    def __init__(self, examples: Examples, fractions: Tensor) -> None:
+        super().__init__(examples, _FRACTION, fractions)
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,13 @@ class _Shrunk(Threat):
         return self.ball._draw(like, streams)
 
 
+def ball_of(ball: Threat, task: Task) -> Threat:
+    """`ball`, scaled for each of the task's examples if they are `WithBudgets`."""
+    if _FRACTION not in task.extras:
+        return ball
+    return _Shrunk(ball.eps, ball=ball, fractions=per_example(task.extras[_FRACTION], task.clean))
+
+
 @dataclass(frozen=True, kw_only=True)
 class IndividualAPGD(APGD):
     """For examples that are `WithBudgets`. Its threat is the largest ball, in any norm but L0."""
@@ -66,11 +81,7 @@ class IndividualAPGD(APGD):
         return cls(**_settings(attack))
 
     def _within(self, task: Task) -> APGD:
-        def make() -> APGD:
-            shrunk = _Shrunk(self.ball.eps, ball=self.ball, fractions=per_example(task.extras[_FRACTION], task.clean))
-            return replace(APGD(**_settings(self)), threat=shrunk)
-
-        return task.cached("individual", make)
+        return task.cached("individual", lambda: replace(APGD(**_settings(self)), threat=ball_of(self.ball, task)))
 
     def start(self, model: Oracle, task: Task) -> State:
         return self._within(task).start(model, task)

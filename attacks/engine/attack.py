@@ -17,7 +17,7 @@ from skelbbc.attacks.engine.folded_check import forms_agree, is_folded
 from skelbbc.attacks.engine.goals import Goal
 from skelbbc.attacks.engine.result import AttackResult
 from skelbbc.attacks.engine.rule import Access, Rule
-from skelbbc.attacks.engine.search import Search, Setup
+from skelbbc.attacks.engine.search import POOL, Search, Setup
 from skelbbc.core.adapters import Model, arranged_examples, as_classifier, explaining_failures
 from skelbbc.core.arrays import Array
 from skelbbc.core.checkpoint import Checkpoint
@@ -213,14 +213,15 @@ class Attack(Rule, metaclass=_TakesBudget):
             queried, target_model = freeze(model if surrogate is None else surrogate), freeze(model, fold=False)
         setup = Setup(self, target_model, queried, surrogate is not None, goal or self.goal, references, seed)
         device, saver = device_of(model), Checkpoint(checkpoint)
-        saved, start = saver.load(), 0
-        if saved and (len(saved["ids"]) > batch_size or saved["ids"] != examples.ids[: len(saved["ids"])].tolist()):
+        saved, start, pool = saver.load(), 0, POOL if self.refills else 1
+        ids = saved["ids"] if saved else []
+        if len(ids) > pool * batch_size or ids != examples.ids[: len(ids)].tolist():
             saved = None
 
         def attempt(rows: np.ndarray) -> bool:
             """False if the fast form misled the search, and so nothing was delivered."""
             batch = examples.batch(rows).to(device)
-            search = Search(setup, batch, examples.ids[rows])
+            search = Search(replace(setup, batch_size=batch_size), batch, examples.ids[rows])
             if saved:
                 search.restore(saved)
 
@@ -237,7 +238,7 @@ class Attack(Rule, metaclass=_TakesBudget):
 
         with track(title, len(examples)) as report:
             while start < len(examples):
-                count = min(len(saved["ids"]) if saved else batch_size, len(examples) - start)
+                count = min(len(saved["ids"]) if saved else pool * batch_size, len(examples) - start)
                 try:
                     if attempt(np.arange(start, start + count)):
                         start += count
@@ -245,9 +246,9 @@ class Attack(Rule, metaclass=_TakesBudget):
                         log.warning("%s: the model's folded() form gives other outputs, so it is not used.", title)
                         setup = replace(setup, surrogate=target_model)
                 except (MemoryError, RuntimeError) as error:
-                    if count == 1 or not is_out_of_memory(error):
+                    if min(count, batch_size) == 1 or not is_out_of_memory(error):
                         raise
-                    batch_size = count // 2
+                    batch_size = min(count, batch_size) // 2
                     log.warning("%s: out of memory; going on with batches of %d.", title, batch_size)
                 saved = None
         saver.clear()

@@ -27,8 +27,8 @@ def forms_agree(search: Search) -> bool:
     differ, as they may by a close vote or by noise, both forms are asked again, for smooth values and equal draws."""
     if not search.last_answers:
         return True
-    setup, last = search.setup, Answer(*map(torch.cat, zip(*search.last_answers, strict=True)))
-    device = last.points.device
+    last = Answer(*(torch.cat(column)[-search.places :] for column in zip(*search.last_answers, strict=True)))
+    setup, device = search.setup, last.points.device
     coarse = fast_path_settings().bfloat16 and setup.rule.access is Access.GRADIENTS
 
     def logits(model: nn.Module) -> Tensor:

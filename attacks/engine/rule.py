@@ -54,6 +54,7 @@ class Task:
         step: The number of this step within its run, from 0.
         restart: The number of this run, from 0.
         extras: The examples' metadata, such as keypoint scores.
+        classes: The number of the model's classes. It is 0 in adversarial training.
 
     Example:
         >>> from skelbbc.core.generators import PerExampleGenerator
@@ -74,6 +75,7 @@ class Task:
     step: int = 0
     restart: int = 0
     extras: Metadata = field(default_factory=dict)
+    classes: int = 0
 
     def loss(self, logits: Tensor, form: Loss = "margin") -> Tensor:
         """Per example, lower when nearer to the goal."""
@@ -199,6 +201,9 @@ class Rule(ABC):
     # then make at least one query, leave the queried points unchanged afterwards, keep the same persons present as in
     # the clean example, and return a new state.
     defers: ClassVar[bool] = False
+    # Set `refills` to keep batches full: when examples drop out, others take their places. Each example must then count
+    # its steps in its own state and end by `done`, in one run, and `start` must make no query.
+    refills: ClassVar[bool] = False
     external: ClassVar[bool] = False  # another library runs it whole: its own steps and EoT, and no count of queries
 
     domain: Domain

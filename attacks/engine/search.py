@@ -5,6 +5,8 @@ the target model is asked in float32, and only what it confirms is kept as the b
 
 Reading a value from a GPU makes the host wait (a host sync). So on a GPU several steps are taken between syncs, and
 their queries are judged together afterwards, with the same result.
+
+For a rule that `refills`, a search holds several batches of examples and attacks one batch of them at a time.
 """
 
 import math
@@ -34,6 +36,8 @@ from skelbbc.core.precision import full_precision
 
 STEPS_BETWEEN_SYNCS = {"cuda": 10}  # by kind of device; EoT divides it, as each step then makes several queries
 
+POOL = 8  # the batches that a search holds for a rule that refills
+
 _ALL = slice(None)
 _DRAWS = 5  # a point must fool a randomised model on so many draws before the search takes it
 # Rounding can put a nearest adversarial example back on the correct side of the boundary. So it must win by a fraction
@@ -52,6 +56,7 @@ class Setup:
     goal: Goal
     references: Examples | None
     seed: int
+    batch_size: int | None = None  # the most examples in one pass; without it, all of a search's
 
     def steps_between_syncs(self, device: torch.device) -> int:
         """How many steps may be taken before their queries are judged, or 0 if each must be judged at once."""
@@ -106,13 +111,14 @@ class Search:
         clean, labels = batch.inputs, batch.labels
         setup.rule.domain.check(clean)
         streams = PerExampleGenerator.of(ids, setup.seed, clean.device)
-        self.clean_logits = self._verdict(clean, streams.fold_in("clean"))
+        self.clean_logits = self._verdict_on_all(clean, streams.fold_in("clean"))
         check_logits(self.clean_logits, labels)
         if not (finite := self.clean_logits.isfinite().all(1)).all():
             raise DataError(f"The model gives NaN or infinity for the clean example {ids[int(finite.int().argmin())]}.")
         setup.rule.check(setup.goal, self.clean_logits.shape[1])
         targets = setup.goal.aim(self.clean_logits, labels, streams.fold_in("target"))
-        self.whole = Task(clean, labels, targets, streams, setup.goal, setup.references, extras=batch.extras)
+        known = Task(clean, labels, targets, streams, setup.goal, setup.references, extras=batch.extras)
+        self.whole = replace(known, classes=self.clean_logits.shape[1])
 
         self.stops = setup.goal.stops or setup.rule.minimal
         self.nearest = setup.rule.minimal and setup.rule.threat is None  # within a budget, any success will do
@@ -132,7 +138,10 @@ class Search:
         self._masks: MaskCache | None = None  # likewise, as the active examples change at a host sync
         self._latest: Answer | None = None
         self.last_answers: list[Answer] = []  # the last that each example got
-        self._activate((~(found & self.stops) & (targets != labels)).nonzero().squeeze(1))
+        rows = (~(found & self.stops) & (targets != labels)).nonzero().squeeze(1)
+        self.places = setup.batch_size or len(ids)
+        self.waiting, self.entered = rows[self.places :], torch.zeros_like(labels)  # the step at which each came in
+        self._activate(rows[: self.places])
 
     def _activate(self, rows: Tensor) -> None:
         self.active, self.task = rows, self.whole[rows]
@@ -141,6 +150,7 @@ class Search:
     def snapshot(self) -> dict[str, object]:
         """For a checkpoint, in which the best so far has the key `ledger`."""
         parts = {"ledger": self.best, "state": self.state, "active": self.active}
+        parts |= {"waiting": self.waiting, "entered": self.entered}
         return {"ids": self.ids.tolist(), "step": self.step, **parts}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
@@ -148,6 +158,8 @@ class Search:
         self.step = saved["step"]
         best, self.state = ({k: v.to(device) for k, v in saved[part].items()} for part in ("ledger", "state"))
         self.best = cast(BestSoFar, best)
+        if "waiting" in saved:
+            self.waiting, self.entered = saved["waiting"].to(device), saved["entered"].to(device)
         self._activate(saved["active"].to(device))
 
     def run(self, after_step: Callable[[], None]) -> AttackResult:
@@ -157,6 +169,7 @@ class Search:
             except _Spent:
                 self.state = self.state or {"current": self.task.clean}
                 self._retire(torch.ones_like(self.active, dtype=torch.bool))
+            self._refill()
             after_step()
         return self._conclude()
 
@@ -165,7 +178,17 @@ class Search:
         """The examples that are still under attack, each counted by the fraction of its work that may be left."""
         rule = self.setup.rule
         spent = int(self.best["queries"].max()) / rule.queries if rule.queries else 0
-        return len(self.active) * (1 - max(self.step / (rule.steps * rule.restarts), spent))
+        return len(self.waiting) + len(self.active) * (1 - max(self.step / (rule.steps * rule.restarts), spent))
+
+    def _refill(self) -> None:
+        """Give the places of the examples that have left to those that wait."""
+        if not len(rows := self.waiting[: max(0, self.places - len(self.active))]):
+            return
+        staying, self.waiting, self.entered[rows] = self.active, self.waiting[len(rows) :], self.step
+        self._activate(rows)
+        fresh = self.setup.rule.start(*self._turn("start"))
+        self.state = {name: torch.cat([self.state[name], value]) for name, value in fresh.items()}
+        self._activate(torch.cat([staying, rows]))
 
     def _advance(self) -> None:
         rule = self.setup.rule
@@ -277,6 +300,13 @@ class Search:
         with full_precision(points.device), using_metadata(self.extras, rows):
             return call(self.setup.target_model, points, streams).float()
 
+    def _verdict_on_all(self, points: Tensor, streams: PerExampleGenerator) -> Tensor:
+        size = self.setup.batch_size or len(points)
+        if size >= len(points):
+            return self._verdict(points, streams)
+        passes = torch.arange(len(points), device=points.device).split(size)
+        return torch.cat([self._verdict(points[rows], streams[rows], rows) for rows in passes])
+
     def _observe(self, points: Tensor, logits: Tensor, finite: Tensor | None) -> None:
         task, non_finite = self.task, ~(logits.isfinite().all(1) & (True if finite is None else finite))
         if self._pending is not None:
@@ -317,7 +347,8 @@ class Search:
     def _keep(self, rows: Tensor, where: Tensor, points: Tensor, steps: Tensor | None = None) -> None:
         best = self.best
         best["point"][rows] = select(where, points, best["point"][rows])
-        best["steps"][rows] = torch.where(where, self.step if steps is None else steps, best["steps"][rows])
+        taken = self.step - self.entered[rows] if steps is None else steps
+        best["steps"][rows] = torch.where(where, taken, best["steps"][rows])
 
     def _retire(self, leaving: Tensor) -> None:
         """Judge the last point of the examples that leave, and go on with the others."""
@@ -347,7 +378,7 @@ class Search:
         another, an example that the attack left alone would have two chances to fail."""
         rule, task, best = self.setup.rule, self.whole, self.best
         points = best["point"]
-        logits = self._verdict(points, task.streams.fold_in("clean"))
+        logits = self._verdict_on_all(points, task.streams.fold_in("clean"))
         success = task.met(logits) & logits.isfinite().all(1) & rule.allows(points, task.clean)
         columns = {
             "labels": task.labels,

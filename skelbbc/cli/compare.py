@@ -71,7 +71,7 @@ def _show(document: "ComparisonDocument | ComparisonCommands", form: str | None)
 )
 @click.option(
     "--suite",
-    type=click.Choice(["quick", "standard", "paper"]),
+    type=click.Choice(["quick", "standard", "thorough", "paper"]),
     default="standard",
     help="paper adds the published CIASA and BASAR to SMART.  [default: standard]",
 )

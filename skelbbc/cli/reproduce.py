@@ -73,7 +73,7 @@ def _repeatable(flag: str, name: str, metavar: str, text: str, default: str) -> 
 @click.option("--steps", type=options.COUNT, help="The most steps, or queries, of a published attack.")
 @click.option(
     "--suite",
-    type=click.Choice(["quick", "standard"]),
+    type=click.Choice(["quick", "standard", "thorough"]),
     default="standard",
     help="The worst case's.  [default: standard]",
 )

@@ -58,13 +58,21 @@ def class_warnings(worst_case: WorstCase, victim: nn.Module | None, classes: Seq
     return {"lost_classes": lost_classes(now, then, classes), "class_order": None}
 
 
-def survival(costs: Tensor, end: float) -> Curve:
-    """The fraction of examples whose cost to break is above x, as steps from 0 to `end`."""
-    ordered = costs.double().sort().values
+def survival(costs: Tensor, end: float, weights: Tensor | None = None) -> Curve:
+    """The weighted fraction of examples whose cost to break is above x, as steps from 0 to `end`."""
+    weights = torch.ones_like(costs).double() if weights is None else weights.double()
+    ordered, order = costs[weights > 0].double().sort()
+    passed = torch.cat([weights.new_zeros(1), weights[weights > 0][order].cumsum(0)])
     drops = ordered[(ordered > 0) & (ordered < end)].unique()
     drops = drops[torch.linspace(0, len(drops) - 1, min(len(drops), _POINTS)).round().long()]
     x = torch.cat([drops.new_zeros(1), drops, drops.new_tensor([end])])
-    return {"x": x.tolist(), "y": (1 - torch.searchsorted(ordered, x, right=True).double() / len(costs)).tolist()}
+    return {"x": x.tolist(), "y": (1 - passed[torch.searchsorted(ordered, x, right=True)] / passed[-1]).tolist()}
+
+
+def _weights(measured: Tensor, groups: Tensor) -> Tensor:
+    """Each `measured` example stands for an equal part of its group. A group with none stands for itself."""
+    sizes, seen = groups.bincount()[groups], groups.bincount(measured.double())[groups]
+    return torch.where(seen > 0, measured * sizes / seen, 1)
 
 
 def curves(runner: SuiteRunner) -> Curves:
@@ -75,12 +83,14 @@ def curves(runner: SuiteRunner) -> Curves:
         return torch.where(worst_case.clean.accuracy < 0.5, 0, cost)
 
     if "fmn" in outcomes and runner.suite.details:
-        farthest = float(worst_case.distance.nan_to_num(posinf=0).max())
-        eps = worst_case.threat.eps
-        found["budget"] = survival(worst_case.distance, min(max(farthest, eps), FARTHEST * eps))
+        # Weighted so that the sample's curve meets the whole's accuracies when clean and at the budget.
+        distance, eps = worst_case.distance, worst_case.threat.eps
+        weights = _weights(worst_case.sample, (distance > 0).long() + (distance > eps))
+        farthest = float(distance[weights > 0].nan_to_num(posinf=0).max())
+        found["budget"] = survival(distance, min(max(farthest, eps), FARTHEST * eps), weights)
     if first := outcomes.get("apgd"):
         found["iterations"] = survival(costs(first, first.steps), runner.suite.steps)
     if runner.suite.rivals or not runner.surrogates:
-        blind = outcomes["gradient-free"]
-        found["queries"] = survival(costs(blind, blind.queries), runner.suite.queries)
+        blind, weights = outcomes["gradient-free"], _weights(runner.checked, (worst_case.clean.accuracy < 0.5).long())
+        found["queries"] = survival(costs(blind, blind.queries), runner.suite.queries, weights)
     return found

@@ -16,17 +16,18 @@ from skelbbc.core.domain import Domain
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.examples import Batch, LabelledData, as_examples
 from skelbbc.core.generators import PerExampleGenerator
+from skelbbc.core.progress import log
 from skelbbc.core.rejection import threshold_at
 from skelbbc.core.seeds import check_seed
 from skelbbc.core.threats import Threat
 from skelbbc.evaluation import breakdown, rejection, stress
+from skelbbc.evaluation.effort import FullEffortNeeded, fixed_sample
 from skelbbc.evaluation.evaluated_model import EvaluatedModel
-from skelbbc.evaluation.false_alarms import attack_each_class
 from skelbbc.evaluation.masking.diagnostics import diagnose
 from skelbbc.evaluation.masking.gradients import survey
-from skelbbc.evaluation.nearest import find_nearest
 from skelbbc.evaluation.records import Metrics
 from skelbbc.evaluation.runner import SuiteRunner
+from skelbbc.evaluation.stages import effort_of, run_stages
 from skelbbc.evaluation.suites import SUITES, CustomAttack, Suite
 from skelbbc.evaluation.summary import wilson_interval
 from skelbbc.evaluation.worst_case import Storage, WorstCase
@@ -124,7 +125,7 @@ def evaluate(
         test: The examples to attack: a split of a store, a pair `(inputs, labels)`, or a `Dataset` of such pairs.
         domain: What kind of data this is. The default is the model's own, which a defence has.
         threat: What the attacker may change. The default is the domain's L∞ budget.
-        suite: "quick", "standard", "paper", or a `Suite`.
+        suite: "quick", "standard", "thorough", "paper", or a `Suite`.
         train: Examples that attacks may start from or imitate. Without them, such attacks are left out.
         val: Examples on which the threshold for rejection is set. Without them, rejection is not measured.
         surrogate: Another model whose gradients attacks follow too, if `model` is no defence with a victim.
@@ -160,34 +161,22 @@ def evaluate(
     evaluated = EvaluatedModel(model, examples, seed, batch_size)
     held_out, references = (None if data is None else as_examples(data) for data in (val, train))
 
+    gradients, sample = survey(evaluated, domain, examples), fixed_sample(examples, suite.sample)
+    scores = evaluated.correct_scores(held_out) if held_out else torch.empty(0)
+    threshold = threshold_at(scores, tpr) if len(scores) else None
+
     with tempfile.TemporaryDirectory() as scratch:
         storage = replace(storage, spare=Path(scratch)) if storage else Storage(Path(scratch))
-        worst_case = WorstCase(evaluated, domain, threat, examples, references, storage)
-        runner = SuiteRunner(worst_case, suite, survey(evaluated, domain, examples), evaluated.victim or surrogate)
+        worst_case = WorstCase(evaluated, domain, threat, examples, references, storage, sample)
+        runner = SuiteRunner(worst_case, suite, gradients, evaluated.victim or surrogate)
         stress.check_distal_seed(runner)  # before the attacks spend their time
-
-        # Attack. Whatever any stage finds within the threat counts in the worst case. Their order decides which
-        # examples each attacks, and so which stored results it can reuse.
-        runner.attack_with_gradients()
-        runner.attack_through_parts(model)
-        runner.attack_for_diagnostics()
-        withstood = find_nearest(runner) if suite.details else None
-        custom = runner.run_custom_attacks(custom_attacks)
-        runner.attack_without_gradients()
-        published = stress.published_protocol(runner)
-        runner.count_stored_results(storage.earlier)
-        unseen = [] if withstood is None else stress.unseen_threats(runner, withstood)
-        if suite.details:
-            attack_each_class(runner)
-
-        # Set the threshold for rejection, and attack that too.
-        scores = evaluated.correct_scores(held_out) if held_out else torch.empty(0)
-        threshold = threshold_at(scores, tpr) if len(scores) else None
-        if threshold is not None:
-            rejection.attack_the_score(runner, scores, threshold)
-        distal = stress.distal_examples(runner, threshold)
-
-        runner.count_stored_results(storage.evaluated)  # last, so that a repeated call finds the same
+        try:
+            found = run_stages(runner, model, custom_attacks, scores, threshold)
+        except FullEffortNeeded as reason:
+            log.info("%s: going on at full effort, as %s.", storage.title, reason)
+            worst_case = worst_case.afresh()
+            runner = SuiteRunner(worst_case, suite, gradients, runner.victim, full_effort=str(reason))
+            found = run_stages(runner, model, custom_attacks, scores, threshold)
         shown = _typical_examples(worst_case)
 
     # Measure. The worst case is final from here on.
@@ -201,16 +190,17 @@ def evaluate(
         "robust_interval": wilson_interval(float(worst_case.accuracy.sum()), count),
         **diagnose(runner),
         "attacks": worst_case.rows,
+        "effort": effort_of(runner),
         **breakdown.by_class(runner, names, threshold),
         **breakdown.class_warnings(worst_case, evaluated.bare or surrogate, names),
         "curves": breakdown.curves(runner),
         "gradients": None if runner.gradients is None else runner.gradients.histogram,
         "calibration_error": rejection.calibration_error(clean.confidence, clean.prediction == examples.labels),
         "rejection": None if threshold is None else rejection.measure(worst_case, threshold, len(scores), corruptions),
-        "own": custom,
-        "paper": published,
-        "distal": distal,
-        "unseen": [each.row(worst_case) for each in unseen],
+        "own": found.custom,
+        "paper": found.published,
+        "distal": found.distal,
+        "unseen": [each.row(worst_case) for each in found.unseen],
         "faults": corruptions,
     }
     return Evaluation(metrics, worst_case.accuracy, shown)

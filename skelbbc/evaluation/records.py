@@ -69,6 +69,7 @@ class AttackRecord(_CustomCode):
     repaired: NotRequired[bool]  # the model's probabilities or hidden noise were dealt with first
     distal: NotRequired[bool]  # the inputs were noise
     budgets: NotRequired[str]  # a digest of each example's fraction of the budget
+    starts: NotRequired[str]  # a digest of the perturbations that it started from
     access: NotRequired[str]  # "gradients", "scores" or "labels"; early records lack it
     summary: AttackSummary
     finished: float  # seconds since the epoch
@@ -86,7 +87,7 @@ class AttackRow(TypedDict):
     attacked: int
     broken: int  # examples that no earlier attack had broken
     accuracy: float  # the worst case after it
-    alone: NotRequired[float]  # the accuracy under this attack alone, if it ran on every correct example
+    alone: NotRequired[float]  # the accuracy under this attack alone, on the sample, if it ran on all of that
 
 
 Status = Literal["ok", "alarm", "skipped"]
@@ -202,6 +203,17 @@ class Distal(TypedDict):
     confidence: float | None
 
 
+class Effort(TypedDict):
+    """What an evaluation spent, and what it saved."""
+
+    passes: int  # the attacks' queries of a model, one example each, whether they ran now or were stored
+    sample: int  # the examples of the curve against budget, the unseen threats, and the single attacks' accuracies
+    checked: int  # those of the diagnostics and of Square
+    dropped: int  # those that the screening left far from an error
+    audited: int  # of the dropped ones, attacked in full and not broken
+    full_effort: str | None  # why a suite that saves passes did not
+
+
 class Metrics(Diagnosis, ClassMetrics, ClassWarnings):
     """One model's whole evaluation: `Evaluation.metrics`, and each entry of `models` in `evaluation.json`."""
 
@@ -211,6 +223,7 @@ class Metrics(Diagnosis, ClassMetrics, ClassWarnings):
     robust_accuracy: float  # in the worst case over all attacks
     robust_interval: Interval
     attacks: list[AttackRow]
+    effort: Effort
     curves: Curves
     gradients: GradientHistogram | None  # None if the model gives no gradients
     calibration_error: float

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Literal, cast
 
 import torch
@@ -26,17 +27,21 @@ from skelbbc.attacks import (
     Square,
 )
 from skelbbc.attacks.random_sampling import RandomSampling
+from skelbbc.attacks.screening import ScreeningPGD
 from skelbbc.core.capabilities import is_randomized
 from skelbbc.core.errors import NoGradient
 from skelbbc.core.models import predict
 from skelbbc.core.parts import Part
 from skelbbc.core.progress import log
+from skelbbc.core.threats import Restriction, Threat
+from skelbbc.evaluation import effort
 from skelbbc.evaluation.masking.bypass import Bypass, find_bypass
 from skelbbc.evaluation.masking.gradients import Gradients
-from skelbbc.evaluation.masking.path_integral import PathIntegral, draw_lines, integrate
+from skelbbc.evaluation.masking.path_integral import Lines, PathIntegral, draw_lines, integrate
 from skelbbc.evaluation.records import AttackRecord, NamedAccuracy
 from skelbbc.evaluation.suites import CustomAttack, Suite, parts_of
 from skelbbc.evaluation.summary import mean_accuracy
+from skelbbc.evaluation.warm_starts import WarmStarts
 from skelbbc.evaluation.worst_case import Outcome, WorstCase
 from skelbbc.motion import MotionDomain
 
@@ -64,8 +69,14 @@ class SuiteRunner:
     """
 
     def __init__(
-        self, worst_case: WorstCase, suite: Suite, gradients: Gradients | None, victim: nn.Module | None
+        self,
+        worst_case: WorstCase,
+        suite: Suite,
+        gradients: Gradients | None,
+        victim: nn.Module | None,
+        full_effort: str | None = None,
     ) -> None:
+        """`full_effort` is a reason to drop no example, and to run the diagnostics and Square on all."""
         self.worst_case, self.suite, self.gradients, self.victim = worst_case, suite, gradients, victim
         self.outcomes: dict[str, Outcome] = {}
         self.eot = suite.eot if worst_case.evaluated.randomized else 1
@@ -73,10 +84,57 @@ class SuiteRunner:
         self.surrogates: list[Surrogate] = [] if gradients is None else [None]  # for the whole model, the best last
         self.parts: list[nn.Module] = []  # surrogates for some of it
         self.titles: dict[Surrogate, str] = {}  # of all surrogates but the model and its bare victim
-        self.integral: PathIntegral | None = None
         self.bypass = Bypass()
         self.nearest: dict[Surrogate, Outcome] = {}  # of FMN
         self.unbounded: Tensor | None = None  # the examples that withstand a huge budget
+        self.screening: effort.Screening | None = None
+        self.full_effort = full_effort or (self._early_alarm() if suite.audit or suite.sample else None)
+        self.drops = bool(suite.audit) and not self.full_effort and not worst_case.evaluated.randomized
+        self.checked = worst_case.sample | bool(self.full_effort)  # the examples of the diagnostics and of Square
+
+    # The effort
+
+    @cached_property
+    def _lines(self) -> Lines | None:
+        worst_case = self.worst_case
+        return draw_lines(worst_case.evaluated, worst_case.domain, worst_case.examples, worst_case.references)
+
+    @cached_property
+    def integral(self) -> PathIntegral | None:
+        with suppress(NoGradient):  # a black box has no graph to look at
+            evaluated = self.worst_case.evaluated
+            return integrate(evaluated.model, self._lines, evaluated.batch_size) if self._lines else None
+        return None
+
+    def _early_alarm(self) -> str | None:
+        """One that is known before any attack has run."""
+        evaluated, gradients = self.worst_case.evaluated, self.gradients
+        if gradients is None or gradients.blocked or gradients.saturated:
+            return effort.alarm("dead gradients")
+        if evaluated.probabilities or evaluated.hidden_noise:
+            return effort.alarm("output" if evaluated.probabilities else "randomness")
+        return None if self.integral is None or self.integral.holds else effort.alarm("path integral")
+
+    def screen(self, model: nn.Module) -> None:
+        """Spare the examples that stay far from an error: directly, through each part and through the victim."""
+        worst_case, evaluated = self.worst_case, self.worst_case.evaluated
+        if not self.drops or worst_case.threat.norm not in effort.NORMS:
+            return
+        routes = [effort.Route("")]
+        for title, part in parts_of(model).items():
+            routes += [effort.Route(f", through {title}", part, {"part": title})] * evaluated.gives_gradients(part)
+        if self.victim is not None:
+            routes.append(effort.Route(", through the bare victim", self.victim, transfer=not evaluated.keeps_labels))
+        self.screening = effort.screen(worst_case, self.suite, routes)
+        worst_case.spared = worst_case.spared | (self.screening.dropped & ~self.screening.audited)
+
+    @cached_property
+    def warm_starts(self) -> WarmStarts:
+        """From FMN at first. The attacks that start from them add their own."""
+        starts = WarmStarts(self.worst_case, self.worst_case.sample)
+        for outcome in self.nearest.values():
+            starts.learn(outcome)
+        return starts
 
     # The surrogates
 
@@ -120,10 +178,17 @@ class SuiteRunner:
         model: nn.Module | None = None,
         key: Mapping[str, object] | None = None,
         fractions: Tensor | None = None,
+        warm: Tensor | None = None,
         listed: bool = False,
         noted: bool = True,
     ) -> Outcome:
-        """`WorstCase.run`, with the surrogate in the title and the key, and with EoT where gradients are random."""
+        """`WorstCase.run`, with the surrogate in the title and the key, and with EoT where gradients are random.
+
+        A screening starts from the nearest adversarial examples so far, scaled to the budgets in `warm`.
+        """
+        starts = None
+        if warm is not None and chosen is not None and isinstance(attack, ScreeningPGD):
+            starts = self.warm_starts.scaled(chosen, warm)
         if attack.access is Access.GRADIENTS:
             title += "" if surrogate is None else f", through {self.titles.get(surrogate, 'the bare victim')}"
             if surrogate is None or is_randomized(surrogate):
@@ -138,9 +203,12 @@ class SuiteRunner:
             model=model,
             key={**(key or {}), **self.key_of(surrogate)},
             fractions=fractions,
+            starts=starts,
             listed=listed,
             noted=noted,
         )
+        if starts is not None:
+            self.warm_starts.learn(self.outcomes[name])
         return self.outcomes[name]
 
     def apgd(self, steps: int | None = None) -> APGD:
@@ -148,8 +216,18 @@ class SuiteRunner:
         steps = self.suite.steps if steps is None else steps
         return APGD(self.worst_case.domain, threat=self.worst_case.threat, steps=steps)
 
-    def in_full(self, attack: APGD) -> Iterator[tuple[str, APGD, Surrogate]]:
-        """The APGD runs of the worst case, for the threat of `attack`: each with its title and its surrogate."""
+    def in_full(
+        self, threat: Threat, restriction: Restriction | None = None
+    ) -> Iterator[tuple[str, APGD | ScreeningPGD, Surrogate]]:
+        """The APGD runs of the worst case for another threat, each with its title and its surrogate. Where examples
+        are dropped, the screening takes their place."""
+        if self.drops:
+            for surrogate in self.all_surrogates:
+                transfer = surrogate not in self.strong_surrogates
+                short = effort.screening_attack(self.worst_case, self.suite, transfer=transfer)
+                yield "Screening PGD", replace(short, threat=threat, restriction=restriction), surrogate
+            return
+        attack = replace(self.apgd(), threat=threat, restriction=restriction)
         for surrogate in self.all_surrogates:
             longer = surrogate is None and "longer" in self.outcomes
             yield _MARGIN, replace(attack, steps=self.suite.steps * (4 if longer else 1)), surrogate
@@ -167,7 +245,8 @@ class SuiteRunner:
         """APGD directly and through the victim, then around any cut in the graph, then the adaptive attacks."""
         count, steps = len(self.worst_case.examples), self.suite.steps
         if self.gradients is not None:
-            self.run("apgd", _MARGIN, self.apgd(), torch.ones(count).bool(), listed=True)
+            chosen = ~self.worst_case.spared  # `attack` and `render` list only what met every example
+            self.run("apgd", _MARGIN, self.apgd(), chosen, listed=bool(chosen.all()))
         if self.victim is not None:
             self._attack_through_victim()
         if self.gradients is not None and notable(broken_late(self.outcomes["apgd"], steps), count):
@@ -190,11 +269,7 @@ class SuiteRunner:
     def _attack_around_cuts(self) -> None:
         """If the gradients miss a part of what the model does, find where, and attack through what precedes it."""
         worst_case, evaluated = self.worst_case, self.worst_case.evaluated
-        if not (lines := draw_lines(evaluated, worst_case.domain, worst_case.examples, worst_case.references)):
-            return
-        with suppress(NoGradient):  # a black box has no graph to look at
-            self.integral = integrate(evaluated.model, lines, evaluated.batch_size)
-        if self.integral is None or self.integral.holds:
+        if not (lines := self._lines) or self.integral is None or self.integral.holds:
             return
         self.attack_through_parts(evaluated.model)  # what the model names itself gets the credit before tracing
         self.bypass = find_bypass(evaluated, lines, self.integral, worst_case.references)
@@ -213,7 +288,7 @@ class SuiteRunner:
         domain, threat = worst_case.domain, worst_case.threat
         for surrogate in self.surrogates:
             self.run("targeted", *self._targeted(self.apgd()), surrogate=surrogate)
-        if worst_case.references and worst_case.robust.any():
+        if worst_case.references and (worst_case.robust & ~worst_case.spared).any():
             self._match_logits(min(3, suite.rivals, worst_case.evaluated.classes - 1))
         if not isinstance(domain, MotionDomain):
             return
@@ -256,25 +331,30 @@ class SuiteRunner:
             self.run(name, *self._targeted(self.apgd()), surrogate=part)
 
     def attack_for_diagnostics(self) -> None:
-        """Most of these take every correct example, as they are compared with the first attack or give a curve."""
-        domain, threat, correct = self.worst_case.domain, self.worst_case.threat, self.worst_case.correct
+        """Most of these take broken examples too, as they are compared with the first attack or give a curve."""
+        worst_case = self.worst_case
+        domain, threat, correct = worst_case.domain, worst_case.threat, worst_case.correct & self.checked
         if self.gradients is not None:
-            self.run("ce", "APGD on the cross-entropy", replace(self.apgd(), loss="ce"), correct)
+            chosen = (correct | worst_case.robust) & ~worst_case.spared
+            self.run("ce", "APGD on the cross-entropy", replace(self.apgd(), loss="ce"), chosen)
             self.run("fgsm", "FGSM", FGSM(domain, threat=threat), correct)
         if not self.surrogates:
             return
-        double = replace(self.apgd(), threat=replace(threat, eps=2 * threat.eps))
-        self.run("double", "APGD at twice the budget", double, correct, surrogate=self.best_surrogate)
+        plain = replace(effort.screening_attack(worst_case, self.suite), rivals=0) if self.drops else self.apgd()
+        double = replace(plain, threat=replace(threat, eps=2 * threat.eps))
+        title = f"{'PGD' if self.drops else 'APGD'} at twice the budget"
+        self.run("double", title, double, correct, surrogate=self.best_surrogate)
 
         huge = PGD(domain, threat=self.huge, steps=self.suite.steps, stride=0.1, restarts=2)
-        self.unbounded = self.worst_case.robust
+        self.unbounded = worst_case.robust & self.checked
         for surrogate in [self.best_surrogate, *self.parts]:
             outcome = self.run("huge", "PGD with a huge budget", huge, self.unbounded, surrogate=surrogate)
             self.unbounded = self.unbounded & (outcome.accuracy >= 0.5)
 
         if threat.norm != "l0":
             norm = cast(Literal["linf", "l2", "l1"], threat.norm)
-            fmn = FMN(domain, norm=norm, steps=self.suite.short, rivals=self.suite.rivals or 1)
+            steps = max(1, self.suite.short // 2) if self.drops else self.suite.short  # warm starts then refine it
+            fmn = FMN(domain, norm=norm, steps=steps, rivals=self.suite.rivals or 1)
             for surrogate in self.strong_surrogates:
                 title = "FMN, the nearest adversarial examples"
                 self.nearest[surrogate] = self.run("fmn", title, fmn, correct, surrogate=surrogate)
@@ -300,9 +380,10 @@ class SuiteRunner:
         return [rows[number] for number in sorted(rows)]
 
     def attack_without_gradients(self) -> None:
-        """In a full suite on every correct example, which gives the accuracy against an attacker of scores alone."""
+        """In a full suite on broken examples too, which gives the accuracy against an attacker of scores alone."""
         worst_case, queries = self.worst_case, self.suite.queries
-        domain, threat, chosen = worst_case.domain, worst_case.threat, worst_case.correct if self.suite.rivals else None
+        domain, threat = worst_case.domain, worst_case.threat
+        chosen = self.checked & (worst_case.correct if self.suite.rivals else worst_case.robust)
         kind, title = (Square, "Square") if isinstance(threat, Linf) else (RandomSampling, "Random sampling")
         self.run("gradient-free", f"{title}, {queries} queries", kind(domain, threat=threat, queries=queries), chosen)
         if not self.surrogates and isinstance(domain, MotionDomain) and worst_case.references:

@@ -31,7 +31,7 @@ class Unseen(NamedTuple):
     def row(self, worst_case: WorstCase) -> NamedAccuracy:
         """With whatever has been found within its budget since."""
         accuracy = self.accuracy if self.budget is None else self.accuracy.minimum(_left_at(worst_case, self.budget))
-        return {"name": self.name, "title": self.title, **mean_accuracy(accuracy)}
+        return {"name": self.name, "title": self.title, **mean_accuracy(accuracy[worst_case.sample])}
 
 
 def _left_at(worst_case: WorstCase, budget: float) -> Tensor:
@@ -41,16 +41,18 @@ def _left_at(worst_case: WorstCase, budget: float) -> Tensor:
 
 
 def unseen_threats(runner: SuiteRunner, withstood: Tensor) -> list[Unseen]:
-    """Each meets all the APGD runs of the worst case. `withstood` is the budget at which an example has met them."""
+    """Each is attacked in full, on the sample. `withstood` is the budget at which an example has been already."""
     worst_case, domain, threat = runner.worst_case, runner.worst_case.domain, runner.worst_case.threat
 
     def attack(
         name: str, title: str, untried: Tensor, accuracy: Tensor, other: Threat, limits: Restriction | None = None
     ) -> Unseen:
         with worst_case.stage(title):
-            for _, apgd, surrogate in runner.in_full(replace(runner.apgd(), threat=other, restriction=limits)):
-                chosen = (accuracy > 0) & untried
-                outcome = runner.run(f"unseen-{name}", title, apgd, chosen, surrogate=surrogate, noted=False)
+            enlarged = other.norm == threat.norm != "l0" and limits is None
+            warm = torch.full_like(withstood, other.eps) if enlarged else None
+            for _, each, surrogate in runner.in_full(other, limits):
+                chosen = (accuracy > 0) & untried & worst_case.sample
+                outcome = runner.run(f"unseen-{name}", title, each, chosen, surrogate=surrogate, warm=warm, noted=False)
                 accuracy = accuracy.minimum(outcome.accuracy)
         return Unseen(name, title, accuracy)
 

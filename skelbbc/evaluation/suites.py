@@ -14,7 +14,7 @@ from skelbbc.core.threats import Threat
 
 @dataclass(frozen=True)
 class Suite:
-    """How much effort an evaluation spends, and on what. `SUITES` holds "quick", "standard" and "paper".
+    """How much effort an evaluation spends, and on what. `SUITES` holds "quick", "standard", "thorough" and "paper".
 
     Args:
         name: What reports call it.
@@ -30,6 +30,10 @@ class Suite:
         details: Whether to measure the curve against budget, any unseen threat, and the false alarms under attack.
             These take most of the time.
         resolution: The precision of the curve against budget, as a fraction of the budget at each point.
+        sample: The size of the fixed sample on which the diagnostics, Square, the curve against budget and the unseen
+            threats run. A large test set gets a tenth of its examples, up to 1000. With `None`, they run on all.
+        audit: If above 0, attacks drop the examples that stay far from an error, and so many of those are attacked in
+            full as a check. A large test set gets a fiftieth of them, up to 1000.
 
     Example:
         >>> from dataclasses import replace
@@ -49,12 +53,16 @@ class Suite:
     brief: bool = False
     details: bool = True
     resolution: float = 0.02
+    sample: int | None = None
+    audit: int = 0
 
 
-_STANDARD = Suite("standard", steps=100, short=50, queries=1000, eot=8, rivals=5, stress=True)
+_THOROUGH = Suite("thorough", steps=100, short=50, queries=1000, eot=8, rivals=5, stress=True)
+_STANDARD = replace(_THOROUGH, name="standard", sample=64, audit=16)
 SUITES = {
     "quick": Suite("quick", steps=50, short=20, queries=200, eot=4, resolution=0.05),
     "standard": _STANDARD,
+    "thorough": _THOROUGH,
     "paper": replace(_STANDARD, name="paper", published=True),
 }
 

@@ -1,17 +1,20 @@
 """Running attacks on one model, and keeping each example's worst outcome."""
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from skelbbc.attacks import Attack, AttackResult, Goal, ResultFolder
-from skelbbc.attacks.per_example_apgd import WithBudgets
+from skelbbc.attacks.per_example_apgd import WithBudgets, WithMetadata
+from skelbbc.attacks.screening import WARM_START
 from skelbbc.core.domain import Domain
 from skelbbc.core.examples import Batch, Examples
 from skelbbc.core.files import digest, is_writable
@@ -65,11 +68,16 @@ class WorstCase:
         examples: Examples,
         references: Examples | None,
         storage: Storage,
+        sample: Tensor | None = None,
     ) -> None:
+        """`sample` marks the examples that stand for all in what is no part of the worst case."""
+        sample = torch.ones(len(examples), dtype=torch.bool) if sample is None else sample
         self.evaluated, self.domain, self.threat, self.examples = evaluated, domain, threat, examples
-        self.references, self.storage = references, storage
+        self.references, self.storage, self.sample = references, storage, sample
         self.folders: list[tuple[str, ResultFolder]] = []
         self.rows: list[AttackRow] = []
+        self.spared = torch.zeros(len(examples), dtype=torch.bool)  # left out of attacks: dropped, or certified
+        self._queries: dict[Path, int] = {}  # of each attack's results
         self._tally: Tally | None = None  # of the stage that is running
         self._places = {name: row for row, name in enumerate(examples.ids.tolist())}
 
@@ -129,6 +137,23 @@ class WorstCase:
         """The examples that an attack has turned into a wrong class."""
         return (self.source >= 0) & (self.prediction != self.examples.labels)
 
+    def afresh(self) -> "WorstCase":
+        """One that starts again, and in the end counts the results of this one as stored."""
+        paths = {each.path for each in (*self.storage.evaluated, *(results for _, results in self.folders))}
+        storage = replace(self.storage, evaluated=[ResultFolder(path) for path in sorted(paths)])
+        new = WorstCase(self.evaluated, self.domain, self.threat, self.examples, self.references, storage, self.sample)
+        new._queries = dict(self._queries)
+        return new
+
+    @property
+    def passes(self) -> int:
+        """The queries of all the attacks that it ran or found stored."""
+        return sum(self._queries.values())
+
+    def rows_of(self, ids: NDArray[np.str_]) -> Tensor:
+        """The row of each of these examples, or -1 for one that is not in this evaluation."""
+        return torch.tensor([self._places.get(name, -1) for name in ids.tolist()])
+
     @contextmanager
     def stage(self, title: str) -> Iterator[None]:
         """All attacks within the block get one line of progress, under this title."""
@@ -165,7 +190,7 @@ class WorstCase:
         results = ResultFolder.keyed(storage.folder if listed else storage.folder / "suite", attack.name, record)
         if storage.spare and not is_writable(results.path) and (storage.force or not results.record.exists()):
             results = ResultFolder.keyed(storage.spare, attack.name, record)
-        complete(
+        result = complete(
             results,
             record,
             attack,
@@ -180,6 +205,7 @@ class WorstCase:
             goal=goal,
             tally=self._tally,
         )
+        self._queries[results.path] = int(result.queries.sum())
         return results
 
     def run(
@@ -190,6 +216,7 @@ class WorstCase:
         chosen: Tensor | None = None,
         *,
         fractions: Tensor | None = None,
+        starts: Tensor | None = None,
         noted: bool = True,
         surrogate: nn.Module | None = None,
         model: nn.Module | None = None,
@@ -197,18 +224,22 @@ class WorstCase:
         listed: bool = False,
         key: Mapping[str, object] | None = None,
     ) -> Outcome:
-        """Attack the `chosen` examples, or the robust ones, each with its `fractions` of the attack's budget.
+        """Attack the `chosen` examples, or the robust ones that are not spared.
 
-        It gets a row of the table if it broke any, or if it is `noted` and within the threat. The other arguments
-        are those of `store`.
+        Each has its `fractions` of the attack's budget, and the chosen have their `starts` as a warm start. It gets a
+        row of the table if it broke any, or if it is `noted` and within the threat. The other arguments are those of
+        `store`.
         """
-        chosen = self.robust if chosen is None else chosen
+        chosen = self.robust & ~self.spared if chosen is None else chosen
         results = None
         if chosen.any():
             examples = self.examples.subset(chosen.nonzero()[:, 0].numpy())
             if fractions is not None:
                 examples = WithBudgets(examples, fractions[chosen])
                 key = {**(key or {}), "budgets": digest(fractions[chosen].tolist())}
+            if starts is not None:
+                examples = WithMetadata(examples, WARM_START, starts)
+                key = {**(key or {}), "starts": hashlib.sha256(starts.numpy().tobytes()).hexdigest()[:16]}
             results = self.store(
                 title, attack, examples, surrogate=surrogate, model=model, goal=goal, listed=listed, key=key
             )
@@ -216,8 +247,8 @@ class WorstCase:
         outcome = self.take(title, results)
         if (noted and attack.threat == self.threat) or (before != self.robust).any():
             self.note(name, title, attack.access.name.lower(), int((chosen & self.correct).sum()), before)
-            if attack.threat == self.threat and chosen[self.correct].all():
-                self.rows[-1]["alone"] = float(outcome.accuracy.mean())
+            if attack.threat == self.threat and (chosen | self.spared)[self.correct & self.sample].all():
+                self.rows[-1]["alone"] = float(outcome.accuracy[self.sample].mean())
         return outcome
 
     def note(self, name: str, title: str, access: str, attacked: int, before: Tensor) -> None:
@@ -243,7 +274,7 @@ class WorstCase:
             return outcome
         self.folders.append((title, results))
         for part in results.parts():
-            places = torch.tensor([self._places.get(name, -1) for name in part.ids.tolist()])
+            places = self.rows_of(part.ids)
             outcome.blind[places[places >= 0]] = (part.stalled | part.non_finite)[places >= 0]
             useful = (places >= 0) & ((part.prediction != part.labels) | self.evaluated.randomized)
             useful &= self.correct[places] | (part.prediction != part.clean_prediction)

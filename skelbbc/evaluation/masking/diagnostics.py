@@ -26,8 +26,8 @@ def _found(alarm: bool, evidence: str, fine: str, problem: str, unresolved: bool
 
 
 def _only(runner: SuiteRunner, first: str, second: str) -> int:
-    """The examples that the first attack broke and the second did not."""
-    broken = [runner.outcomes[name].accuracy < 0.5 for name in (first, second)]
+    """The checked examples that the first attack broke and the second did not."""
+    broken = [runner.outcomes[name].accuracy[runner.checked] < 0.5 for name in (first, second)]
     return int((broken[0] & ~broken[1]).sum())
 
 
@@ -135,7 +135,7 @@ def _one_step(runner: SuiteRunner) -> Finding:
         return Finding("skipped", _NO_GRADIENTS)
     one, many = _only(runner, "fgsm", "apgd"), _only(runner, "apgd", "fgsm")
     return _found(
-        notable(one - many, len(runner.worst_case.examples), 0.02),
+        notable(one - many, int(runner.checked.sum()), 0.02),
         f"Only FGSM broke {one} examples, and only APGD {many}.",
         "One step does not beat many.",
         "One step beats many, so the gradients are noise at a small scale. FGSM's results count in the worst case.",
@@ -147,11 +147,11 @@ def _unbounded(runner: SuiteRunner) -> Finding:
     if runner.unbounded is None:
         return Finding("skipped", _NO_GRADIENTS)
     worst_case = runner.worst_case
-    budget = worst_case.domain.format_threat(runner.huge)
+    budget, count = worst_case.domain.format_threat(runner.huge), int(runner.checked.sum())
     left = int((runner.unbounded & worst_case.robust & (worst_case.accuracy >= 0.5)).sum())
     return _found(
-        left > 0.01 * len(worst_case.examples),
-        f"At {budget}, {left} of {len(worst_case.examples)} examples are robust.",
+        left > 0.01 * count,
+        f"At {budget}, {left} of {count} examples are robust.",
         "A huge budget breaks the model, as it must.",
         "Even a huge budget fails: the attack is not working, or the model ignores its input.",
         unresolved=True,
@@ -161,7 +161,7 @@ def _unbounded(runner: SuiteRunner) -> Finding:
 def _monotonic(runner: SuiteRunner) -> Finding:
     if not {"double", "apgd"} <= runner.outcomes.keys():
         return Finding("skipped", _NO_GRADIENTS)
-    at, twice = (runner.outcomes[name].accuracy for name in ("apgd", "double"))
+    at, twice = (runner.outcomes[name].accuracy[runner.checked] for name in ("apgd", "double"))
     return _found(
         notable(float((twice - at).sum()), len(at)),
         f"APGD leaves {at.mean():.1%} at the budget, and {twice.mean():.1%} at twice that.",

@@ -72,7 +72,7 @@ def compare(
         seeds: A count (3 is the seeds 0, 1 and 2) or a list. By default 0, or the seed of an existing run.
         settings: For new victims, and for every defence that has a setting of that name.
         against: The row that the others are tested against.
-        suite: The attacks of the worst case: `"quick"`, `"standard"` or `"paper"`.
+        suite: The attacks of the worst case: `"quick"`, `"standard"`, `"thorough"` or `"paper"`.
         published: Whether to run the attacks of the published protocol too.
         attacks: Further attacks, built in or `file.py:Class`. Each gets a column.
         eps: The budget to train and evaluate at, such as `"5mm"`. By default 10 mm, or 8/255 for images.

@@ -127,7 +127,7 @@ def reproduce(
         size: Of new victims: `"full"`, `"small"` or `"tiny"`. By default full on the published data.
         seeds: A count (3 is the seeds 0, 1 and 2) or a list. By default 0, or the seed of an existing run.
         settings: For new victims, and for every defence that has a setting of that name. They override the recipe's.
-        suite: The attacks of our worst case, which is the last column: `"quick"` or `"standard"`.
+        suite: The attacks of our worst case, which is the last column: `"quick"`, `"standard"` or `"thorough"`.
         eps: Its L∞ budget, such as `"5mm"`. By default 10 mm, or 8/255 for images.
         steps: The most steps, or queries, that a published attack may take.
         on: The split to attack, `"test"` or `"val"`.
