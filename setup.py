@@ -12,6 +12,7 @@ setup(
     package_dir={"skelbbc": "skelbbc"} | {f"skelbbc.{name}": name for name in NESTED},
     package_data={
         "skelbbc": ["py.typed"],
+        "skelbbc.classifiers.folded": ["kernels.cpp"],
         "skelbbc.runs.experiments.reproduce": ["published.toml"],
         "skelbbc.viz.report": ["assets/*"],
     },

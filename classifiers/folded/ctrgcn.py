@@ -7,6 +7,7 @@ from torch import Tensor
 
 from skelbbc.classifiers.folded.layers import Constants, Map, Skip, TemporalUnit, merged, scale_and_shift, stacked
 from skelbbc.classifiers.folded.network import Blocks, FoldedGraphNetwork
+from skelbbc.classifiers.folded.products import product, transposed
 
 if TYPE_CHECKING:  # the plain network's module imports this one
     from skelbbc.classifiers import ctrgcn
@@ -37,12 +38,13 @@ class GraphUnit(Constants):
         ends = self.ends(pose.view(-1, rows.shape[1])).T.contiguous().view(2, 3, -1, persons, joints)
         relations = (ends[0, ..., None, :] - ends[1, ..., None]).tanh_()
         relations = torch.cat([relations, self.shared.expand(-1, -1, persons, -1, -1)], 1).flatten(2)
-        mixed = self.shift.repeat_interleave(persons).view(-1, 1, 1)
+        mixed, shift = None, self.shift.repeat_interleave(persons * frames)[:, None]
         for part, relation in enumerate(relations):
-            graphs = (self.refining[part] @ relation).view(-1, joints, joints)
-            values = torch.addmm(self.offsets[part], self.values[part], rows.T).view(-1, frames, joints)
-            mixed = mixed.baddbmm_(values, graphs) if part else torch.baddbmm(mixed, values, graphs)
-        return torch.add(self.down(rows), mixed.view(len(self.shift), -1).T).contiguous().relu_()
+            graphs = product(self.refining[part], relation).view(-1, joints, joints)
+            values = product(self.values[part], rows.T, self.offsets[part]).view(-1, frames, joints)
+            mixed = product(values, graphs, None if part else shift, mixed)
+        assert mixed is not None
+        return transposed(mixed.view(len(self.shift), -1), self.down(rows), relu=True)
 
 
 class Block(Constants):
@@ -52,8 +54,8 @@ class Block(Constants):
         self.skip = None if plain.residual is None else Skip(plain.residual)
 
     def forward(self, rows: Tensor, frames: int, joints: int) -> Tensor:
-        outputs = self.temporal(self.graph(rows, frames, joints), frames, joints)
-        return (outputs if self.skip is None else outputs.add_(self.skip(rows, frames, joints))).relu_()
+        skip = None if self.skip is None else self.skip(rows, frames, joints)
+        return self.temporal(self.graph(rows, frames, joints), frames, joints, skip, relu=True)
 
 
 class FoldedCTRGCN(FoldedGraphNetwork):

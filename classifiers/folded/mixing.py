@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from skelbbc.classifiers.folded.layers import Constants
+from skelbbc.classifiers.folded.products import product
 
 NARROW = 8  # below so many channels, a batched product is many times slower than its count of multiplications
 _SPARSE = 0.1  # the most entries that are not zero, as a fraction
@@ -21,9 +22,9 @@ class Mixing(Constants):
 
     def forward(self, nodes: Tensor) -> Tensor:
         if nodes.shape[2] < NARROW:
-            return (nodes.mT.flatten(0, 1) @ self.graph.T).view(len(nodes), nodes.shape[2], -1).mT.contiguous()
+            return product(nodes.mT.flatten(0, 1), self.graph.T).view(len(nodes), nodes.shape[2], -1).mT.contiguous()
         if not self.sparse or nodes.is_cuda or torch.compiler.is_compiling() or nodes.dtype == torch.bfloat16:
-            return torch.bmm(self.graph.expand(len(nodes), -1, -1), nodes)
+            return product(self.graph.expand(len(nodes), -1, -1), nodes)
         if nodes.dtype not in self._sums:
             self._sums[nodes.dtype] = _RowSums(self.graph), _RowSums(self.graph.T)
         return _SparseProduct.apply(nodes, *self._sums[nodes.dtype])
@@ -57,9 +58,9 @@ class _Context(Protocol):
 
 class _SparseProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: _Context, nodes: Tensor, product: _RowSums, transposed: _RowSums) -> Tensor:
-        ctx.products = transposed, product
-        return product(nodes.detach())
+    def forward(ctx: _Context, nodes: Tensor, sums: _RowSums, transposed: _RowSums) -> Tensor:
+        ctx.products = transposed, sums
+        return sums(nodes.detach())
 
     @staticmethod
     def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from skelbbc.classifiers.folded.layers import Constants, Layers, Map, Skip, TemporalUnit, merged
 from skelbbc.classifiers.folded.mixing import Mixing
 from skelbbc.classifiers.folded.network import Blocks, FoldedGraphNetwork
+from skelbbc.classifiers.folded.products import product
 
 if TYPE_CHECKING:  # the plain network's module imports this one
     from skelbbc.classifiers import msg3d
@@ -22,7 +23,7 @@ class GraphUnit(Constants):
         self.map = Map(*merged(*plain.mlp.layers[:2]))
 
     def forward(self, nodes: Tensor) -> Tensor:
-        return self.map(self.mixing(nodes).view(-1, len(self.map.weight))).relu_()
+        return self.map(self.mixing(nodes).view(-1, len(self.map.weight)), relu=True)
 
 
 class WindowUnit(Constants):
@@ -39,38 +40,31 @@ class WindowUnit(Constants):
         return self.unit(nodes.view(-1, self.window * joints, rows.shape[1])).view(-1, len(self.weight))
 
 
-class TemporalBlock(TemporalUnit):
-    """Without its ReLU."""
-
+class TemporalBlock(Constants):
     def __init__(self, plain: Any) -> None:
-        super().__init__(plain)
-        self.skip = Skip(plain.residual)
+        super().__init__()
+        self.unit, self.skip = TemporalUnit(plain), Skip(plain.residual)
 
-    def forward(self, rows: Tensor, frames: int, joints: int) -> Tensor:
-        return super().forward(rows, frames, joints).add_(self.skip(rows, frames, joints))
+    def forward(self, rows: Tensor, frames: int, joints: int, relu: bool = True) -> Tensor:
+        return self.unit(rows, frames, joints, self.skip(rows, frames, joints), relu)
 
 
 class Stage(Constants):
     def __init__(self, factorised: nn.Sequential, units: nn.ModuleList, last: nn.Module) -> None:
         super().__init__()
         self.spatial = GraphUnit(factorised[0])
-        self.units: Layers[WindowUnit] = Layers(windows := list(map(WindowUnit, units)))
+        self.units: Layers[WindowUnit] = Layers(map(WindowUnit, units))
         _, first, second = factorised
         self.first, self.second, self.last = map(TemporalBlock, (first, second, last))
-        self.stride = self.first.stride
-        # The units' biases are added where the second block adds its own.
-        biases = torch.stack([unit.bias for unit in windows]).sum(0).split(self.second.width)
-        owners = [*((taps, "bias") for taps in self.second.taps), (self.second, "shift"), (self.second.direct, "bias")]
-        for (owner, name), bias in zip(owners, biases, strict=True):
-            setattr(owner, name, getattr(owner, name) + bias)
+        self.stride = self.first.unit.stride
 
     def forward(self, rows: Tensor, frames: int, joints: int) -> Tensor:
         kept = -(-frames // self.stride)
-        outputs = self.first(self.spatial(rows.view(-1, joints, rows.shape[1])), frames, joints).relu_()
-        outputs = self.second(outputs, kept, joints)
-        for unit in self.units:
-            outputs.addmm_(unit(rows, frames, joints), unit.weight)
-        return self.last(outputs.relu_(), kept, joints).relu_()
+        outputs = self.first(self.spatial(rows.view(-1, joints, rows.shape[1])), frames, joints)
+        outputs = self.second(outputs, kept, joints, relu=False)
+        for n, unit in enumerate(self.units, 1):
+            outputs = product(unit(rows, frames, joints), unit.weight, unit.bias, outputs, relu=n == len(self.units))
+        return self.last(outputs, kept, joints)
 
 
 class FoldedMSG3D(FoldedGraphNetwork):

@@ -1,12 +1,15 @@
 """What the folded backbones share: how sequences are fed to their layers, and the skipping of absent persons."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from skelbbc.classifiers.folded.compiling import Compiler
 from skelbbc.classifiers.folded.layers import Constants, Layers, Map, merged, scale_and_shift
+from skelbbc.classifiers.folded.products import Routine, run_by
+from skelbbc.classifiers.folded.routines import fastest_routine, is_ordinary
 from skelbbc.classifiers.layers import GraphNetwork, check_slots
 from skelbbc.core.freezing import fast_path_settings
 from skelbbc.core.mask_cache import rows_where
@@ -16,6 +19,8 @@ from skelbbc.motion.kinematics import presence
 class Folded(Constants):
     """`body` maps sequences (n, frames, joints, channels) to features (n, width). It may be in bfloat16; the
     normalisation before it and the head after it never are."""
+
+    routine: Routine | None = None  # of its float32 products on a CPU, if not this machine's fastest
 
     def __init__(self, body: nn.Module, head: nn.Linear | nn.Conv2d, chunk: int, **tensors: Tensor) -> None:
         """On the CPU, `body` takes about `chunk` joint positions at a time, so that its tensors stay in the cache."""
@@ -32,7 +37,9 @@ class Folded(Constants):
             features = self.compiler.run(self.body, inputs)
         else:
             parts = min(len(inputs), 1 + inputs.shape[:3].numel() // self.chunk)
-            features = torch.cat([self.body(part) for part in inputs.tensor_split(parts)])
+            routine = (self.routine or fastest_routine(self.compiler.enabled)) if is_ordinary(inputs) else None
+            body = self.body if routine is None else partial(run_by, routine, self.body)
+            features = torch.cat([body(part) for part in inputs.tensor_split(parts)])
         return features.to(sequences.dtype)
 
     def forward_head(self, features: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from skelbbc.classifiers.folded.layers import Constants, Layers, Map, merged, scale_and_shift
 from skelbbc.classifiers.folded.network import Folded
+from skelbbc.classifiers.folded.products import product
 from skelbbc.classifiers.views import POSES, fixed_views
 from skelbbc.core.mask_cache import rows_where
 from skelbbc.motion.kinematics import presence
@@ -49,27 +50,27 @@ class Body(Constants):
         """From normalised positions and velocities, side by side."""
         joints, poses = len(self.joints), len(sequences) * POSES
         position, velocity = (
-            second(first(part).relu_()).relu_()
+            second(first(part, relu=True), relu=True)
             for (first, second), part in zip(self.embeddings, sequences.flatten(0, 2).chunk(2, 1), strict=True)
         )
         moving = position + velocity
         rows = torch.cat([moving, self.joints.repeat(poses, 1)], 1)
-        queries = self.scoring_table.repeat(poses, 1).addmm_(moving, self.scoring)
-        graph = torch.bmm(queries.view(poses, joints, -1), rows.view(poses, joints, -1).mT).softmax(-1)
+        queries = product(moving, self.scoring, self.scoring_table)
+        graph = product(queries.view(poses, joints, -1), rows.view(poses, joints, -1).mT).softmax(-1)
 
         def mixed(rows: Tensor) -> Tensor:
-            return torch.bmm(graph, rows.view(poses, joints, -1)).view_as(rows)
+            return product(graph, rows.view(poses, joints, -1)).view_as(rows)
 
-        rows = self.own_table.repeat(poses, 1).addmm_(moving, self.own).addmm_(mixed(rows), self.mixed1).relu_()
-        rows = self.second(rows).addmm_(mixed(rows), self.mixed2).relu_()
+        rows = product(mixed(rows), self.mixed1, None, product(moving, self.own, self.own_table), relu=True)
+        rows = self.second(rows, product(mixed(rows), self.mixed2), relu=True)
         if rows.is_cuda or torch.compiler.is_compiling() or rows.dtype == torch.bfloat16:
-            rows = highest(self.third(rows).addmm_(mixed(rows), self.mixed3), joints)
+            rows = highest(self.third(rows, product(mixed(rows), self.mixed3)), joints)
         else:
             rows = _HighestJoint.apply(rows, mixed(rows), self)
         frames = rows.relu().view(-1, POSES, rows.shape[1]) + self.frames
         padded = nn.functional.pad(frames, (0, 0, 1, 1))
         windows = torch.cat([padded[:, :-2], frames, padded[:, 2:]], 2).flatten(0, 1)
-        return highest(self.last(self.temporal(windows).relu_()), POSES).relu()
+        return highest(self.last(self.temporal(windows, relu=True)), POSES).relu()
 
 
 def highest(rows: Tensor, count: int) -> Tensor:
@@ -89,7 +90,7 @@ class _HighestJoint(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: _Context, rows: Tensor, mixed: Tensor, body: Body) -> Tensor:
-        joints, outputs = len(body.joints), body.third(rows).addmm_(mixed, body.mixed3)
+        joints, outputs = len(body.joints), body.third(rows, product(mixed, body.mixed3))
         image = outputs.view(-1, joints, 1, outputs.shape[1]).permute(0, 3, 1, 2)
         best, winners = nn.functional.max_pool2d_with_indices(image, (joints, 1))
         ctx.body, ctx.winners = body, winners.flatten(1)

@@ -7,9 +7,11 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from skelbbc.classifiers.folded import fourier
+from skelbbc.classifiers.folded.kernels import Window
 from skelbbc.classifiers.folded.layers import Constants, Map, merged, scale_and_shift
 from skelbbc.classifiers.folded.mixing import NARROW, Mixing
 from skelbbc.classifiers.folded.network import FoldedGraphNetwork
+from skelbbc.classifiers.folded.products import convolved, product
 
 if TYPE_CHECKING:  # the plain network's module imports this one
     from skelbbc.classifiers import stgcn
@@ -18,7 +20,7 @@ _POSE_MAP = 20_000  # the most weights of a `PoseUnit` for each input channel
 
 
 class GraphUnit(Constants):
-    """From poses to rows of channels, without its ReLU."""
+    """From poses to rows of channels, with its ReLU."""
 
     def __init__(self, graph: Tensor, weight: Tensor, table: Tensor) -> None:
         super().__init__(weight=weight.flatten(0, 1), table=table)
@@ -26,17 +28,17 @@ class GraphUnit(Constants):
 
     def forward(self, poses: Tensor) -> Tensor:
         mixed = self.mixing(poses).view(-1, len(self.weight))
-        return self.table.repeat(len(poses), 1).addmm_(mixed, self.weight)
+        return product(mixed, self.weight, self.table, relu=True)
 
 
-class PoseUnit(Map):
+class PoseUnit(Constants):
     """The same on a few channels, where one map of the whole pose is faster."""
 
     def __init__(self, graph: Tensor, weight: Tensor, table: Tensor) -> None:
-        super().__init__(torch.einsum("kvw,kcd->wdvc", graph, weight).flatten(0, 1), table.flatten())
+        super().__init__(weight=torch.einsum("kvw,kcd->vcwd", graph, weight).flatten(2).flatten(0, 1), bias=table.flatten())
 
     def forward(self, poses: Tensor) -> Tensor:
-        return super().forward(poses.flatten(1))
+        return product(poses.flatten(1), self.weight, self.bias, relu=True)
 
 
 class Block(Constants):
@@ -57,23 +59,19 @@ class Block(Constants):
     def forward(self, hidden: Tensor) -> Tensor:
         """From and to (frames, persons·joints·channels)."""
         width, frames, inputs = len(self.bias), len(hidden), self.inputs
-        rows = self.graph(hidden.view(-1, self.joints, inputs)).relu_()
-        kept, taps = -(-frames // self.stride), self.taps.permute(0, 3, 1, 2)
-        skip = hidden if self.skip is None else self.skip(hidden[:: self.stride].reshape(-1, inputs)).view(kept, -1)
+        rows, window = self.graph(hidden.view(-1, self.joints, inputs)), Window(frames, self.taps.shape[1], self.stride)
+        skip = hidden if self.skip is None else self.skip(hidden[:: self.stride].reshape(-1, inputs))
 
-        if not fourier.is_cheaper(frames, taps.shape[2], self.stride, width):
-            image = rows.view(1, frames, -1, width).permute(0, 3, 1, 2)
-            outputs = torch.conv2d(image, taps, self.bias, (self.stride, 1), (taps.shape[2] // 2, 0))
-            if self.skips:
-                outputs += skip.view(1, kept, -1, width).permute(0, 3, 1, 2)
-            return outputs.relu_().permute(0, 2, 3, 1).reshape(kept, -1)
+        if not fourier.is_cheaper(frames, window.taps, self.stride, width):
+            plus = skip.view(window.kept, -1, width) if self.skips else None
+            return convolved(rows.view(frames, -1, width), self.taps, self.bias, window, plus, relu=True).flatten(1)
 
         if (key := (frames, rows.dtype, rows.device)) not in self.factors:
-            self.factors[key] = fourier.factors(taps[..., 0], frames, self.stride)
+            self.factors[key] = fourier.factors(self.taps[:, :, 0].mT, frames, self.stride)
         forth, maps, back = self.factors[key]
-        spectrum = torch.bmm((forth @ rows.view(frames, -1)).view(len(maps), -1, width), maps).view(len(maps), -1)
-        bias = self.bias.repeat(spectrum.shape[1] // width)
-        return (skip + bias if self.skips else bias.repeat(kept, 1)).addmm_(back, spectrum).relu_()
+        spectrum = product(forth, rows.view(frames, -1)).view(len(maps), -1, width)
+        spectrum, bias = product(spectrum, maps).view(len(maps), -1), self.bias.repeat(spectrum.shape[1])
+        return product(back, spectrum, bias, skip.view(window.kept, -1) if self.skips else None, relu=True)
 
 
 class Body(nn.Sequential):
