@@ -22,8 +22,8 @@ constexpr int LANES = 4, PANEL = 16;
 #else
 constexpr int LANES = 4, PANEL = 8;
 #endif
-constexpr int TILE_ROWS = 6, BLOCK_ROWS = 96, BLOCK_COLUMNS = 256, MOST_TAPS = 16;
-constexpr Int PACKED_FLOATS = 48 * 1024;  // of the right operand at a time, so that they stay in the L2 cache
+constexpr int TILE_ROWS = 6, BLOCK_ROWS = 96, BLOCK_COLUMNS = 512, MOST_TAPS = 16, LINE = 16;
+constexpr Int PACKED_FLOATS = 32 * 1024;  // of the right operand at a time, so that they stay in the L2 cache
 constexpr Int SMALL_JOB = 1 << 18;        // multiplications, below which more threads would not help
 
 template <int N> struct Floats { typedef float Vector __attribute__((vector_size(4 * N))); };
@@ -53,58 +53,79 @@ struct Term { const float* a; Int first; };
 // Some rows of one matrix of the batch.
 struct Block {
     Term terms[MOST_TAPS];
-    Int count, a_row, a_column, rows, phase;
+    Int count, a_row, a_column;
     float* out;
     const float* plus;
 };
 
+// Some neighbouring panels of one width: columns of `b`, packed so that a tile reads them in order.
+struct Panels {
+    void (*const* tiles)(const Product&, const Block&, const Panels&, Int row, Int phase);  // for each height
+    float* packed;
+    Int column, width, count;
+};
+
 template <int COLUMNS, int ROWS>
-static void tile(const Product& job, const Block& block, const float* panel, Int row, Int column, Int& phase) {
+static void tiles(const Product& job, const Block& block, const Panels& panels, Int row, Int first_phase) {
     constexpr int L = COLUMNS < LANES ? COLUMNS : LANES, VECTORS = COLUMNS / L;
     typedef typename Floats<L>::Vector V;
-    V sums[ROWS][VECTORS] = {};
     const Int a_row = block.a_row, a_column = block.a_column, depth = job.depth;
-    for (Int term = 0; term < block.count; term++) {
-        const float *a = block.terms[term].a + row * a_row, *b = panel + block.terms[term].first * COLUMNS;
-        _Pragma("GCC unroll 2") for (Int k = 0; k < depth; k++, a += a_column, b += COLUMNS) {
+    const Int out_row = job.out.row, plus_row = job.plus.row;
+    for (Int panel = 0; panel < panels.count; panel++) {
+        const Int column = panels.column + panel * COLUMNS;
+        float* out = block.out + row * out_row + column;
+        if (COLUMNS >= LINE) {  // for the tile below this one
+            UNROLLED for (int r = ROWS; r < 2 * ROWS; r++)
+                UNROLLED for (int line = 0; line < COLUMNS; line += LINE) {
+                    __builtin_prefetch(out + r * out_row + line, 1);
+                    if (block.plus) __builtin_prefetch(block.plus + (row + r) * plus_row + column + line);
+                }
+        }
+        V sums[ROWS][VECTORS] = {};
+        for (Int term = 0; term < block.count; term++) {
+            const float* a = block.terms[term].a + row * a_row;
+            const float* b = panels.packed + (panel * job.taps * depth + block.terms[term].first) * COLUMNS;
+            _Pragma("GCC unroll 2") for (Int k = 0; k < depth; k++, a += a_column, b += COLUMNS) {
+                UNROLLED for (int r = 0; r < ROWS; r++)
+                    UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += a[r * a_row] * load<V>(b + v * L);
+            }
+        }
+        if (job.table.at) {
+            Int phase = first_phase;
+            UNROLLED for (int r = 0; r < ROWS; r++) {
+                const float* table = job.table.at + phase * job.table.row;
+                UNROLLED for (int v = 0; v < VECTORS; v++)
+                    sums[r][v] += job.table.column ? load<V>(table + column + v * L) : *table - V{};
+                if (++phase == job.table.batch) phase = 0;
+            }
+        }
+        if (block.plus) {
             UNROLLED for (int r = 0; r < ROWS; r++)
-                UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += a[r * a_row] * load<V>(b + v * L);
+                UNROLLED for (int v = 0; v < VECTORS; v++)
+                    sums[r][v] += load<V>(block.plus + (row + r) * plus_row + column + v * L);
         }
-    }
-    if (job.table.at) {
-        UNROLLED for (int r = 0; r < ROWS; r++) {
-            const float* table = job.table.at + phase * job.table.row;
-            UNROLLED for (int v = 0; v < VECTORS; v++)
-                sums[r][v] += job.table.column ? load<V>(table + column + v * L) : *table - V{};
-            if (++phase == job.table.batch) phase = 0;
+        if (job.relu) {
+            UNROLLED for (int r = 0; r < ROWS; r++)
+                UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = rectified(sums[r][v]);
         }
-    }
-    if (block.plus) {
         UNROLLED for (int r = 0; r < ROWS; r++)
-            UNROLLED for (int v = 0; v < VECTORS; v++)
-                sums[r][v] += load<V>(block.plus + (row + r) * job.plus.row + column + v * L);
+            UNROLLED for (int v = 0; v < VECTORS; v++) store(out + r * out_row + v * L, sums[r][v]);
     }
-    if (job.relu) {
-        UNROLLED for (int r = 0; r < ROWS; r++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = rectified(sums[r][v]);
-    }
-    const Int out_row = job.out.row;
-    float* out = block.out + row * out_row + column;
-    UNROLLED for (int r = 0; r < ROWS; r++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) store(out + r * out_row + v * L, sums[r][v]);
 }
 
-// The rows are divided evenly, as a tile of one or two takes nearly as long as a full one.
-template <int COLUMNS> static void tiles(const Product& job, const Block& block, const float* panel, Int column) {
-    static constexpr decltype(&tile<COLUMNS, 1>) OF_HEIGHT[] = {
-        tile<COLUMNS, 1>, tile<COLUMNS, 2>, tile<COLUMNS, 3>, tile<COLUMNS, 4>, tile<COLUMNS, 5>, tile<COLUMNS, 6>};
-    const int count = (block.rows + TILE_ROWS - 1) / TILE_ROWS, rows = block.rows;
-    const int low = rows / count, higher = rows % count;
-    for (Int number = 0, row = 0, phase = block.phase; number < count; number++) {
-        const int height = low + (number < higher);
-        OF_HEIGHT[height - 1](job, block, panel, row, column, phase);
-        row += height;
+// Lists the panels that cover the columns from `column` to `end`, and gives the end of that list. A last panel that is
+// too wide is moved back, and so computes some columns twice.
+template <int COLUMNS> static Panels* cover(Panels* list, float* packed, Int depth, Int start, Int column, Int end) {
+    static constexpr decltype(&tiles<COLUMNS, 1>) OF_HEIGHT[TILE_ROWS] = {
+        tiles<COLUMNS, 1>, tiles<COLUMNS, 2>, tiles<COLUMNS, 3>, tiles<COLUMNS, 4>, tiles<COLUMNS, 5>, tiles<COLUMNS, 6>};
+    if (const Int count = (end - column) / COLUMNS) {
+        *list++ = {OF_HEIGHT, packed, column, COLUMNS, count};
+        packed += depth * COLUMNS * count, column += COLUMNS * count;
     }
+    if (2 * (end - column) > COLUMNS && end - start >= COLUMNS)
+        return *list = {OF_HEIGHT, packed, end - COLUMNS, COLUMNS, 1}, list + 1;
+    if constexpr (COLUMNS > 1) return cover<COLUMNS / 2>(list, packed, depth, start, column, end);
+    return list;
 }
 
 // to[i][j] = from[j][i], for i < rows and j < columns.
@@ -130,77 +151,97 @@ INLINE void turn(float* to, Int to_row, const float* from, Int from_row, Int row
         }
 }
 
-// Covers the columns from `first` to `end` with panels, and packs each from `b` or multiplies `block` with it. A last
-// panel that is too wide is moved back, and so computes some columns twice.
-template <int COLUMNS>
-static void panels(const Product& job, const float* b, const Block* block, float* packed, Int start, Int first, Int end) {
-    const Int depth = job.taps * job.depth;
-    for (; 2 * (end - first) > COLUMNS && end - start >= COLUMNS; first += COLUMNS, packed += depth * COLUMNS) {
-        const Int column = least(first, end - COLUMNS);
-        if (block)
-            tiles<COLUMNS>(job, *block, packed, column);
-        else if (job.b.column == 1)
-            for (Int k = 0; k < depth; k++) memcpy(packed + k * COLUMNS, b + k * job.b.row + column, 4 * COLUMNS);
-        else
-            turn(packed, COLUMNS, b + column * job.b.column, job.b.column, depth, COLUMNS);
+static void pack(const Product& job, const float* b, const Panels& panels) {
+    const Int depth = job.taps * job.depth, width = panels.width;
+    b += panels.column * job.b.column;
+    if (job.b.column != 1) {
+        for (Int panel = 0; panel < panels.count; panel++)
+            turn(panels.packed + panel * depth * width, width, b + panel * width * job.b.column, job.b.column, depth, width);
+    } else if (width == PANEL) {
+        for (Int k = 0; k < depth; k++)
+            for (Int panel = 0; panel < panels.count; panel++) {
+                const float* from = b + k * job.b.row + panel * PANEL;
+                UNROLLED for (int line = 0; line < PANEL; line += LINE) __builtin_prefetch(from + 2 * job.b.row + line);
+                UNROLLED for (int v = 0; v < PANEL; v += LANES)
+                    store(panels.packed + (panel * depth + k) * PANEL + v, load<Floats<LANES>::Vector>(from + v));
+            }
+    } else {
+        for (Int k = 0; k < depth; k++) memcpy(panels.packed + k * width, b + k * job.b.row, 4 * width);
     }
-    if constexpr (COLUMNS > 1)
-        if (first < end) panels<COLUMNS / 2>(job, b, block, packed, start, first, end);
 }
 
-static void find_terms(const Product& job, Int matrix, Int row, Block& block) {
-    const Int person = matrix / job.out_frames, frame = matrix % job.out_frames;
+static void find_terms(const Product& job, uint32_t matrix, Int row, Block& block) {
+    const int person = matrix / uint32_t(job.out_frames), frame = matrix % uint32_t(job.out_frames), stride = job.stride;
     block.count = 0;
-    for (Int tap = 0; tap < job.taps; tap++) {
-        const Int shift = (tap - job.taps / 2) * job.gap;
-        if (job.transposed && (frame - shift) % job.stride) continue;
-        const Int source = job.transposed ? (frame - shift) / job.stride : frame * job.stride + shift;
+    for (int tap = 0; tap < job.taps; tap++) {
+        const int shift = (tap - job.taps / 2) * job.gap;
+        int source = job.transposed ? frame - shift : frame * stride + shift;
+        if (job.transposed && stride > 1) source = source % stride ? -1 : source / stride;
         if (source < 0 || source >= job.a_frames) continue;
         const float* a = job.a.at + (person * job.a_frames + source) * job.a.batch + row * job.a.row;
         block.terms[block.count++] = {a, tap * job.depth};
     }
 }
 
+// Copies a block of an `a` that is laid out by columns, in which each entry of a row would be on a page of its own.
+static void gather(const Product& job, Int rows, float* gathered, Block& block) {
+    for (Int k = 0; k < job.depth; k++) {
+        const float* from = block.terms[0].a + k * job.a.column;
+        for (Int line = 0; line < rows; line += LINE) __builtin_prefetch(from + 4 * job.a.column + line);
+        memcpy(gathered + k * BLOCK_ROWS, from, 4 * rows);
+    }
+    block.terms[0].a = gathered, block.a_column = BLOCK_ROWS;
+}
+
+// Multiplies some rows of one matrix with the packed panels. The rows are divided evenly, as a tile of one or two takes
+// nearly as long as a full one.
+static void multiply(const Product& job, Int matrix, Int top, const Panels* list, const Panels* end, float* gathered) {
+    const int rows = least(BLOCK_ROWS, job.rows - top), count = (rows + TILE_ROWS - 1) / TILE_ROWS;
+    Block block;
+    find_terms(job, matrix, top, block);
+    block.a_row = job.a.row, block.a_column = job.a.column;
+    block.out = job.out.at + matrix * job.out.batch + top * job.out.row;
+    block.plus = job.plus.at ? job.plus.at + matrix * job.plus.batch + top * job.plus.row : nullptr;
+    if (gathered) gather(job, rows, gathered, block);
+    const Int period = job.table.batch;
+    Int phase = period > 1 ? (matrix * job.rows + top) % period : 0;
+    for (int number = 0, row = 0; number < count; number++) {
+        const int height = rows / count + (number < rows % count);
+        for (const Panels* panels = list; panels < end; panels++) panels->tiles[height - 1](job, block, *panels, row, phase);
+        row += height;
+        if (period > 1) for (phase += height; phase >= period;) phase -= period;
+    }
+}
+
 // Gives 1 if memory ran out.
 extern "C" int product(const Product* given) {
-    const Product& job = *given;
+    const Product job = *given;
     const Int depth = job.taps * job.depth, fitting = PACKED_FLOATS / depth / PANEL * PANEL;
-    const Int width = least(fitting < PANEL ? PANEL : fitting, BLOCK_COLUMNS);
+    const Int width = least(fitting < 64 ? 64 : fitting, BLOCK_COLUMNS);
     const Int across = (job.columns + width - 1) / width, down = (job.rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
-    const bool gathers = job.a.column > BLOCK_ROWS;  // or each entry of a row would be on a page of its own
-    const bool shares_b = job.b.batch == 0;
+    const bool gathers = job.a.column > BLOCK_ROWS;
     int failed = 0;
 #pragma omp parallel num_threads(job.threads) if (job.batch * job.rows * depth * job.columns > SMALL_JOB)
     {
-        const Int floats = depth * (width + PANEL + gathers * BLOCK_ROWS);
-        float* packed = (float*)aligned_alloc(64, (floats + 15) / 16 * 64);
-        const float* packed_matrix = nullptr;
-        Int packed_column = 0;
+        const Int floats = depth * (least(width, job.columns) + PANEL);
+        float* packed = (float*)aligned_alloc(64, (floats + gathers * depth * BLOCK_ROWS + 15) / 16 * 64);
         if (!packed) __atomic_store_n(&failed, 1, __ATOMIC_RELAXED);
-#pragma omp for schedule(static)
-        for (Int task = 0; task < job.batch * across * down; task++) {
-            if (!packed) continue;
-            const Int pair = task / down, row = task % down * BLOCK_ROWS;
-            const Int matrix = shares_b ? pair % job.batch : pair / across;
-            const Int first = (shares_b ? pair / job.batch : pair % across) * width, end = least(first + width, job.columns);
-            const float* b = job.b.at + matrix * job.b.batch;
-            if (b != packed_matrix || first != packed_column) panels<PANEL>(job, b, nullptr, packed, first, first, end);
-            packed_matrix = b, packed_column = first;
-
-            Block block;
-            find_terms(job, matrix, row, block);
-            block.a_row = job.a.row, block.a_column = job.a.column, block.rows = least(BLOCK_ROWS, job.rows - row);
-            block.phase = job.table.at ? (matrix * job.rows + row) % job.table.batch : 0;
-            block.out = job.out.at + matrix * job.out.batch + row * job.out.row;
-            block.plus = job.plus.at ? job.plus.at + matrix * job.plus.batch + row * job.plus.row : nullptr;
-            if (gathers) {
-                float* gathered = packed + depth * (width + PANEL);
-                for (Int k = 0; k < depth; k++)
-                    memcpy(gathered + k * BLOCK_ROWS, block.terms[0].a + k * job.a.column, 4 * block.rows);
-                block.terms[0].a = gathered, block.a_column = BLOCK_ROWS;
-            }
-            panels<PANEL>(job, b, &block, packed, first, first, end);
-        }
+        Panels list[16], *end = list;
+        const float* packed_matrix = nullptr;
+        Int packed_column = -1;
+#pragma omp for collapse(3) schedule(static) nowait
+        for (Int column = 0; column < across * width; column += width)
+            for (Int matrix = 0; matrix < job.batch; matrix++)
+                for (Int top = 0; top < down * BLOCK_ROWS; top += BLOCK_ROWS) {
+                    if (!packed) continue;
+                    const float* b = job.b.at + matrix * job.b.batch;
+                    if (column != packed_column)
+                        end = cover<PANEL>(list, packed, depth, column, column, least(column + width, job.columns));
+                    if (column != packed_column || b != packed_matrix)
+                        for (const Panels* panels = list; panels < end; panels++) pack(job, b, *panels);
+                    packed_matrix = b, packed_column = column;
+                    multiply(job, matrix, top, list, end, gathers ? packed + floats : nullptr);
+                }
         free(packed);
     }
     return failed;
@@ -262,7 +303,10 @@ extern "C" int transpose(const Transpose* given) {
         for (Int left = 0; left < job.columns; left += 64) {
             const Int rows = least(64, job.rows - top), columns = least(64, job.columns - left);
             float turned[64 * 64];
-            turn(turned, 64, job.in.at + left * job.in.row + top, job.in.row, rows, columns);
+            const float* in = job.in.at + left * job.in.row + top;
+            for (Int column = 0; column < columns; column++)
+                for (Int line = 0; line < rows; line += LINE) __builtin_prefetch(in + column * job.in.row + line, 0, 2);
+            turn(turned, 64, in, job.in.row, rows, columns);
             for (Int row = 0; row < rows; row++) {
                 float* out = job.out.at + (top + row) * job.out.row + left;
                 const float* plus = job.plus.at ? job.plus.at + (top + row) * job.plus.row + left : ZEROS;

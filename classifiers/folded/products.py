@@ -17,6 +17,7 @@ from skelbbc.classifiers.folded.kernels import Window
 Routine = Literal["torch", "onednn", "kernels"]
 Body = Callable[[Tensor], Tensor]
 
+_SHORTEST = 4
 _routine: ContextVar[Routine] = ContextVar("routine", default="torch")
 
 
@@ -98,8 +99,13 @@ def product(a: Tensor, b: Tensor, table: Tensor | None = None, plus: Tensor | No
     return outputs.relu_() if relu else outputs
 
 
+def _by_rows(operand: Tensor) -> bool:
+    """A gradient is laid out as its operand is, so that no copy follows; but no row is shorter than a register."""
+    rows, columns = operand.shape[-2:]
+    return columns >= _SHORTEST if min(rows, columns) < _SHORTEST else operand.stride(-1) == 1
+
+
 def _laid_out(by_rows: bool, a: Tensor, b: Tensor) -> Tensor:
-    """A gradient is laid out as its operand is, by rows or by columns, so that no copy follows."""
     return kernels.product(a, b) if by_rows else kernels.product(b.mT, a.mT).mT
 
 
@@ -107,7 +113,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, a: Tensor, b: Tensor, table: Tensor | None, plus: Tensor | None, relu: bool) -> Tensor:
         outputs, (of_a, of_b, *_) = kernels.product(a, b, table, plus, relu), ctx.needs_input_grad
-        ctx.by_rows = a.stride(-1) == 1, b.stride(-1) == 1
+        ctx.by_rows = _by_rows(a), _by_rows(b)
         ctx.save_for_backward(a if of_b else None, b if of_a else None, outputs if relu else None)
         return outputs
 
