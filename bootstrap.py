@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -17,9 +18,9 @@ def succeeds(*command: object, quiet: bool = False) -> bool:
     return subprocess.run([str(part) for part in command], capture_output=quiet).returncode == 0
 
 
-def torch_attempts(platform: str, has_gpu: bool) -> "list[list[str]]":
+def torch_attempts(system: str, has_gpu: bool) -> "list[list[str]]":
     """Arguments for `pip install`, best first. On Linux the default build of torch brings gigabytes of CUDA."""
-    if has_gpu or platform != "linux":
+    if has_gpu or system != "linux":
         return []
     return [[f"{TORCH}+cpu"], ["--no-deps", "--index-url", CPU_BUILDS, f"{TORCH}+cpu"]]
 
@@ -53,6 +54,8 @@ def main() -> int:
     arguments, others = parser.parse_known_args()
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("skelbbc needs Python 3.11 or later.")
+    if sys.platform == "darwin" and platform.machine() == "x86_64":
+        sys.exit("torch has no recent build for Intel Macs. On Apple silicon, use a Python that is built for arm64.")
     venv = Path(os.environ.get("SKELBBC_VENV", ROOT / ".venv")).absolute()
     python = install(venv, arguments.extras or ("test" if arguments.action == "test" else ""))
     if arguments.action == "demo":

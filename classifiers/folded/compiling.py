@@ -9,19 +9,26 @@ from skelbbc.core.errors import reason
 from skelbbc.core.freezing import fast_path_settings
 from skelbbc.core.progress import log
 
+_failed: set[str] = set()  # the architectures that did not compile, so that their copies do not try and warn again
+
 
 class Compiler:
-    """Runs one body: on CUDA, and if `FastPath` asks for it, compiled for each shape. A copy compiles anew."""
+    """Runs one body: on CUDA, and if `FastPath` asks for it, compiled for each shape. A copy compiles anew.
+
+    Compiling waits for the first pass that takes a gradient, so attacks on scores or labels never pay for it.
+    """
 
     def __init__(self) -> None:
         self.enabled = fast_path_settings().compile
         self._compiled: dict[torch.Size, Callable[[Tensor], Tensor]] = {}
 
     def run(self, body: nn.Module, inputs: Tensor) -> Tensor:
-        if not (inputs.is_cuda and self.enabled):
+        if not (inputs.is_cuda and self.enabled and inputs.requires_grad and torch.is_grad_enabled()):
             return torch.as_tensor(body(inputs))
         if (shape := inputs.shape[1:]) not in self._compiled:
-            self._compiled[shape] = compiled(body, inputs)
+            self._compiled[shape] = body if repr(body) in _failed else compiled(body, inputs)
+            if self._compiled[shape] is body:
+                _failed.add(repr(body))
         return self._compiled[shape](inputs)
 
     def __getstate__(self) -> dict[str, object]:

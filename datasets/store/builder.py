@@ -4,10 +4,9 @@ It also keeps the account of what is skipped.
 """
 
 import json
-import os
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypedDict, TypeVar
@@ -16,7 +15,6 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
-from torch.utils.data import DataLoader, Dataset
 
 from skelbbc.core.errors import DataError, SkelbbcError, reason
 from skelbbc.core.files import atomic
@@ -24,6 +22,7 @@ from skelbbc.core.progress import log, track
 from skelbbc.datasets.formats.text import plain_name
 from skelbbc.datasets.store.reader import Clip, Description, Skipped, Store
 from skelbbc.datasets.store.splits import Index, Texts, with_validation
+from skelbbc.datasets.store.workers import cores, map_in_workers
 from skelbbc.datasets.store.writer import staged, write_store
 from skelbbc.datasets.transforms.persons import doubts_about
 
@@ -68,8 +67,8 @@ def build(
     return staged(path, make, keep)
 
 
-class _Work(Dataset[Exception | None], Generic[J]):
-    """The missing shards, as a dataset whose items get written, so that `DataLoader` looks after the processes."""
+class _Work(Generic[J]):
+    """The missing shards."""
 
     def __init__(self, plan: Plan[J], shards: list[Path], strict: bool) -> None:
         self.plan, self.strict = plan, strict
@@ -78,7 +77,7 @@ class _Work(Dataset[Exception | None], Generic[J]):
     def __len__(self) -> int:
         return len(self.missing)
 
-    def __getitem__(self, place: int) -> Exception | None:
+    def write(self, place: int) -> Exception | None:
         """An error is returned, as raising it would wrap it in a traceback."""
         number, shard = self.missing[place]
         try:
@@ -111,24 +110,12 @@ def _fill(plan: Plan[J], shards: list[Path], strict: bool, workers: int | None) 
     work, title = _Work(plan, shards, strict), f"Reading {plan.description.name}"
     if done := len(shards) - len(work):
         log.info("%s: resuming after %d of %d parts", title, done, len(shards))
-    count = 0
-    if plan.parallel and sys.platform == "linux":  # plans are closures, which only a fork can pass on
-        cores = len(os.sched_getaffinity(0))
-        count = min(workers or MAX_WORKERS, cores, len(work))
-    count, context = (count, "fork") if count > 1 else (0, None)
-    results = iter(
-        DataLoader(
-            work, batch_size=None, collate_fn=lambda result: result, num_workers=count, multiprocessing_context=context
-        )
-    )
-    try:
-        with track(title, len(shards), done) as report:
-            for finished, error in enumerate(results, done + 1):
-                if error is not None:
-                    raise error
-                report(finished, "")
-    finally:
-        del results  # ends the workers
+    count = min(workers or MAX_WORKERS, cores()) if plan.parallel else 1
+    with closing(map_in_workers(work.write, len(work), count)) as results, track(title, len(shards), done) as report:
+        for finished, error in enumerate(results, done + 1):
+            if error is not None:
+                raise error
+            report(finished, "")
 
 
 class _ShardIndex(TypedDict):

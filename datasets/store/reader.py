@@ -40,6 +40,7 @@ COUNTED = {
     "repeated frames": "repeated frames dropped",
     "long gaps": "long gaps that divide a recording",
 }
+OPEN_FILES_ARE_LOCKED = os.name == "nt"  # so a store is open only during a read, or nobody could prepare it anew
 _ADVICE = "If it is one, delete it and prepare the data again."
 
 
@@ -250,6 +251,8 @@ class Store(Examples):
             for start, end in pairwise(starts):
                 values[start:end] = column[wanted[start] : wanted[start] + end - start]
             self._check_length(column)
+            if OPEN_FILES_ARE_LOCKED:
+                self._columns.pop(key).file.close()
             return torch.from_numpy(values)
 
     def _check_length(self, column: h5py.Dataset) -> None:

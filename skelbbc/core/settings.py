@@ -4,8 +4,9 @@ import dataclasses
 import math
 import types
 from collections.abc import Callable, Container, Mapping
-from typing import Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Literal, TypeVar, Union, get_args, get_origin
 
+from skelbbc.core.annotations import attribute_type
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.json_types import JsonScalar
 
@@ -25,8 +26,7 @@ def _options(kind: object) -> tuple[object, ...]:
 
 def setting_types(owner: type) -> dict[str, object]:
     """The fields of a dataclass that hold a plain value, with their annotations."""
-    hints = get_type_hints(owner)
-    kinds = {field.name: hints[field.name] for field in dataclasses.fields(owner)}
+    kinds = {field.name: attribute_type(owner, field.name) for field in dataclasses.fields(owner)}
     return {
         name: kind
         for name, kind in kinds.items()

@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Protocol
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 
-from skelbbc.core.errors import DataError, UsageError
+from skelbbc.core.errors import DataError, UsageError, reason
+from skelbbc.core.progress import log
 from skelbbc.motion.distance_tensors import TensorDistance
 from skelbbc.motion.skeleton import Skeleton
+
+if TYPE_CHECKING:
+    from skelbbc.motion.distance_triton import FusedDistance
 
 MAX_ORDERS = 4
 
@@ -134,12 +138,40 @@ def _prepare(clean: Tensor, skeleton: Skeleton, orders: tuple[float, ...], bones
     if not clean.numel():
         return lambda moved: (moved.new_zeros(len(moved)), torch.zeros_like(moved))
     if clean.is_cuda and clean.dtype == torch.float32 and (fused := _fused_version()):
-        return fused(clean, skeleton, orders, bones)
+        return _Kernel(fused(clean, skeleton, orders, bones), skeleton, orders, bones)
     return TensorDistance(clean, skeleton, orders, bones)
 
 
+class _Kernel:
+    """The fused version, until a launch fails. Triton builds its launcher only then, with the machine's C compiler."""
+
+    works = True  # for the whole process
+
+    def __init__(self, fused: "FusedDistance", skeleton: Skeleton, orders: tuple[float, ...], bones: float) -> None:
+        self.fused, self.settings = fused, (skeleton, orders, bones)
+
+    @cached_property
+    def tensors(self) -> TensorDistance:
+        return TensorDistance(self.fused.clean, *self.settings)
+
+    def __call__(self, moved: Tensor) -> tuple[Tensor, Tensor]:
+        if _Kernel.works:
+            try:
+                return self.fused(moved)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                _Kernel.works = False
+                log.warning(
+                    "The distance runs as slower tensor operations, as Triton cannot launch its kernel (%s). "
+                    "Triton needs a C compiler and Python's headers: on Debian and Ubuntu, gcc and python3-dev.",
+                    reason(error),
+                )
+        return self.tensors(moved)
+
+
 @cache
-def _fused_version() -> Callable[..., _Evaluate] | None:
+def _fused_version() -> "type[FusedDistance] | None":
     try:
         from skelbbc.motion.distance_triton import FusedDistance
     except ImportError:

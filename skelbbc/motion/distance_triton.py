@@ -96,7 +96,7 @@ class FusedDistance:
 
     def __init__(self, clean: Tensor, skeleton: Skeleton, orders: tuple[float, ...], bones: float) -> None:
         _, persons, frames, joints, axes = clean.shape
-        clean = clean.clone(memory_format=torch.contiguous_format)
+        self.clean = clean = clean.clone(memory_format=torch.contiguous_format)
         present = presence(clean)
         neighbours = _neighbours(skeleton, clean.device)
         parents = clean.index_select(3, neighbours[0].clamp(min=0))  # the root's entry is never read

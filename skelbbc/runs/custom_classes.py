@@ -1,9 +1,10 @@
 """Giving a user's attack or retraining method its settings, so that they need not write `@dataclass`."""
 
 import dataclasses
-import inspect
 from functools import cache
 from typing import TypeVar, cast
+
+from skelbbc.core.annotations import own_annotations
 
 T = TypeVar("T")
 
@@ -25,5 +26,5 @@ def _twin(kind: type, bare_defaults: bool) -> type:
     fields = dataclasses.fields(kind) if bare_defaults else ()
     inherited = {field.name: field.type for field in fields if field.name in vars(kind)}
     body = {name: value for name, value in vars(kind).items() if name not in _MADE_BY_PYTHON}
-    body |= {"__qualname__": kind.__qualname__, "__annotations__": inherited | inspect.get_annotations(kind)}
+    body |= {"__qualname__": kind.__qualname__, "__annotations__": inherited | own_annotations(kind)}
     return dataclasses.dataclass(frozen=True, kw_only=True)(type(kind.__name__, (kind,), body))

@@ -16,7 +16,8 @@ def font(size: int, bold: bool) -> ImageFont.FreeTypeFont:
     import matplotlib  # slow to import, and needed only for the font that it ships
 
     name = "DejaVuSans-Bold.ttf" if bold else "DejaVuSans.ttf"
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", name), size)
+    path = Path(matplotlib.get_data_path(), "fonts", "ttf", name)
+    return ImageFont.truetype(str(path), size)  # pillow 10.1 takes no `Path`
 
 
 def printable(text: str) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from skelbbc.attacks import Oracle
 from skelbbc.core.norms import per_example
+from skelbbc.core.recurrent import differentiable_eval
 from skelbbc.core.sgld import sgld
 from skelbbc.defenses.retraining.method import Retrain, Retraining, TrainingStep
 from skelbbc.training.divergence import RUN_STAYS_USABLE
@@ -91,10 +92,10 @@ class JEM(Retraining):
         return _Recovering
 
     def loss(self, lesson: TrainingStep) -> Tensor:
-        lesson.model.eval()
         clean, noise = lesson.inputs, self.data_noise * self.domain.unit * torch.randn_like(lesson.inputs)
-        logits = lesson.logits(self.domain.constrain(clean + noise, clean))
-        real, sampled = logits.logsumexp(1), lesson.logits(self.negatives(lesson)).logsumexp(1)
+        with differentiable_eval(lesson.model):
+            logits = lesson.logits(self.domain.constrain(clean + noise, clean))
+            real, sampled = logits.logsumexp(1), lesson.logits(self.negatives(lesson)).logsumexp(1)
         penalty = max(self.penalty, _PENALTY * bool(_setbacks(lesson.objective)))
         return lesson.cross_entropy(logits) + sampled - real + penalty * (real.square() + sampled.square())
 

@@ -21,6 +21,7 @@ from skelbbc.core.generators import PerExampleGenerator
 from skelbbc.core.json_types import JsonScalar
 from skelbbc.core.metadata import using_metadata
 from skelbbc.core.models import device_of, freeze
+from skelbbc.core.recurrent import compact_weights
 from skelbbc.core.seeds import check_seed
 from skelbbc.core.settings import changed, validate
 from skelbbc.defenses.base import changed_settings
@@ -260,7 +261,7 @@ class Retrain(CrossEntropy):
 
 
 def _redrawn(model: nn.Module) -> nn.Module:
-    other = copy.deepcopy(model)
+    compact_weights(other := copy.deepcopy(model))
     for module in other.modules():
         if can_reset(module):
             module.reset_parameters()

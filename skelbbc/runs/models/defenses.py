@@ -1,7 +1,6 @@
 """Planning a defence: from its name and a user's settings to its class, its plan and its untrained object."""
 
 import dataclasses
-import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Protocol, runtime_checkable
 from torch import nn
 
 from skelbbc.core import plugins
+from skelbbc.core.annotations import parameters_of
 from skelbbc.core.domain import Domain
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.examples import Examples
@@ -184,7 +184,7 @@ def build_defense(kind: type[Defense], victim: nn.Module, domain: Domain, values
     construct: Callable[..., Defense] = kind
     if kind.Settings:
         return construct(victim, domain, from_values(kind.Settings, _split(kind, values)[0]))
-    return construct(victim, domain) if "domain" in inspect.signature(kind).parameters else construct(victim)
+    return construct(victim, domain) if "domain" in parameters_of(kind) else construct(victim)
 
 
 def retraining_values(
