@@ -240,8 +240,9 @@ class Store(Examples):
             if (key := (os.getpid(), name)) not in self._columns:
                 if self._file_identity() != self._identity and Store(self.path).fingerprint != self.fingerprint:
                     raise DataError(f"{self.path}: this store was prepared anew while it was in use.")
+                self._identity = self._file_identity()
                 self._columns[key] = h5py.File(self.path, "r", rdcc_nbytes=0)[name]
-            column = self._columns[key]
+            column = self._columns.pop(key) if OPEN_FILES_ARE_LOCKED else self._columns[key]
             values = np.empty((len(rows), *column.shape[1:]), column.dtype)
             places, rows = range(len(rows) + 1), np.asarray(rows)
             if len(rows) and not -len(self) <= rows.min() <= rows.max() < len(self):
@@ -251,8 +252,6 @@ class Store(Examples):
             for start, end in pairwise(starts):
                 values[start:end] = column[wanted[start] : wanted[start] + end - start]
             self._check_length(column)
-            if OPEN_FILES_ARE_LOCKED:
-                self._columns.pop(key).file.close()
             return torch.from_numpy(values)
 
     def _check_length(self, column: h5py.Dataset) -> None:

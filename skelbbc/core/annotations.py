@@ -31,9 +31,8 @@ def attribute_type(kind: type, name: str) -> object:
     """The type with which `kind` or a base annotates `name`. If that does not resolve, the type of its default."""
     owner = next(base for base in kind.__mro__ if name in own_annotations(base))
     alone = SimpleNamespace(__annotations__={name: own_annotations(owner)[name]})
+    module_names = getattr(sys.modules.get(owner.__module__), "__dict__", {})
     try:
-        return get_type_hints(alone, dict(vars(owner)), getattr(sys.modules.get(owner.__module__), "__dict__", {}))[
-            name
-        ]
+        return get_type_hints(alone, dict(vars(owner)), module_names)[name]  # the module's names come first
     except (NameError, AttributeError, TypeError, SyntaxError):
         return type(getattr(kind, name, None))
