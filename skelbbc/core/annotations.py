@@ -7,14 +7,14 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import get_type_hints
+from typing import Any, get_type_hints
 
+_SIGNATURE: dict[str, Any] = {}  # keyword arguments that only some versions of Python have
+_ANNOTATIONS: dict[str, Any] = {}
 if sys.version_info >= (3, 14):
     from annotationlib import Format
 
     _SIGNATURE, _ANNOTATIONS = {"annotation_format": Format.FORWARDREF}, {"format": Format.FORWARDREF}
-else:
-    _SIGNATURE, _ANNOTATIONS = {}, {}
 
 
 def parameters_of(function: Callable[..., object]) -> Mapping[str, inspect.Parameter]:

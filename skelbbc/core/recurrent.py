@@ -21,14 +21,14 @@ def differentiable_eval(model: nn.Module) -> Iterator[None]:
     """
     model.eval()
     dropouts = {module: module.dropout for module in model.modules() if isinstance(module, nn.RNNBase)}
-    for module in dropouts:
-        module.dropout, module.training = 0.0, True
+    for layer in dropouts:
+        layer.dropout, layer.training = 0.0, True
     for module in model.modules():
         if getattr(module, "original_name", "") in ("RNN", "GRU", "LSTM") and not getattr(module, "dropout", 1):
             module.train()  # TorchScript, whose dropout is a constant
     try:
         yield
     finally:
-        for module, dropout in dropouts.items():
-            module.dropout = dropout
+        for layer, dropout in dropouts.items():
+            layer.dropout = dropout
         model.eval()
