@@ -19,6 +19,7 @@ from skelbbc.attacks.engine.result import AttackResult
 from skelbbc.attacks.engine.rule import Access, Rule
 from skelbbc.attacks.engine.search import Search, Setup
 from skelbbc.core.adapters import Model, arranged_examples, as_classifier, explaining_failures
+from skelbbc.core.annotations import parameters_of
 from skelbbc.core.arrays import Array
 from skelbbc.core.checkpoint import Checkpoint
 from skelbbc.core.descriptions import AttackDescription
@@ -64,7 +65,7 @@ class _TakesBudget(ABCMeta):
 
 @cache
 def _parameters(constructor: Callable[..., None]) -> dict[str, inspect.Parameter]:
-    return dict(list(inspect.signature(constructor).parameters.items())[1:])
+    return dict(list(parameters_of(constructor).items())[1:])
 
 
 @dataclass(frozen=True)

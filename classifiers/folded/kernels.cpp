@@ -117,7 +117,8 @@ static void tiles(const Product& job, const Block& block, const Panels& panels, 
 // too wide is moved back, and so computes some columns twice.
 template <int COLUMNS> static Panels* cover(Panels* list, float* packed, Int depth, Int start, Int column, Int end) {
     static constexpr decltype(&tiles<COLUMNS, 1>) OF_HEIGHT[TILE_ROWS] = {
-        tiles<COLUMNS, 1>, tiles<COLUMNS, 2>, tiles<COLUMNS, 3>, tiles<COLUMNS, 4>, tiles<COLUMNS, 5>, tiles<COLUMNS, 6>};
+        tiles<COLUMNS, 1>, tiles<COLUMNS, 2>, tiles<COLUMNS, 3>,
+        tiles<COLUMNS, 4>, tiles<COLUMNS, 5>, tiles<COLUMNS, 6>};
     if (const Int count = (end - column) / COLUMNS) {
         *list++ = {OF_HEIGHT, packed, column, COLUMNS, count};
         packed += depth * COLUMNS * count, column += COLUMNS * count;
@@ -140,7 +141,8 @@ INLINE void turn(float* to, Int to_row, const float* from, Int from_row, Int row
         for (Int next_i = 0; next_i < rows; next_i += 4) {
             const Int i = least(next_i, rows - 4), j = least(next_j, columns - 4);
             const float* in = from + j * from_row + i;
-            V a = load<V>(in), b = load<V>(in + from_row), c = load<V>(in + 2 * from_row), d = load<V>(in + 3 * from_row);
+            V a = load<V>(in), b = load<V>(in + from_row);
+            V c = load<V>(in + 2 * from_row), d = load<V>(in + 3 * from_row);
             V ab = {a[0], b[0], a[1], b[1]}, ab2 = {a[2], b[2], a[3], b[3]};
             V cd = {c[0], d[0], c[1], d[1]}, cd2 = {c[2], d[2], c[3], d[3]};
             float* out = to + i * to_row + j;
@@ -156,7 +158,8 @@ static void pack(const Product& job, const float* b, const Panels& panels) {
     b += panels.column * job.b.column;
     if (job.b.column != 1) {
         for (Int panel = 0; panel < panels.count; panel++)
-            turn(panels.packed + panel * depth * width, width, b + panel * width * job.b.column, job.b.column, depth, width);
+            turn(panels.packed + panel * depth * width, width,
+                 b + panel * width * job.b.column, job.b.column, depth, width);
     } else if (width == PANEL) {
         for (Int k = 0; k < depth; k++)
             for (Int panel = 0; panel < panels.count; panel++) {
@@ -171,7 +174,8 @@ static void pack(const Product& job, const float* b, const Panels& panels) {
 }
 
 static void find_terms(const Product& job, uint32_t matrix, Int row, Block& block) {
-    const int person = matrix / uint32_t(job.out_frames), frame = matrix % uint32_t(job.out_frames), stride = job.stride;
+    const int person = matrix / uint32_t(job.out_frames), frame = matrix % uint32_t(job.out_frames);
+    const int stride = job.stride;
     block.count = 0;
     for (int tap = 0; tap < job.taps; tap++) {
         const int shift = (tap - job.taps / 2) * job.gap;
@@ -207,7 +211,8 @@ static void multiply(const Product& job, Int matrix, Int top, const Panels* list
     Int phase = period > 1 ? (matrix * job.rows + top) % period : 0;
     for (int number = 0, row = 0; number < count; number++) {
         const int height = rows / count + (number < rows % count);
-        for (const Panels* panels = list; panels < end; panels++) panels->tiles[height - 1](job, block, *panels, row, phase);
+        for (const Panels* panels = list; panels < end; panels++)
+            panels->tiles[height - 1](job, block, *panels, row, phase);
         row += height;
         if (period > 1) for (phase += height; phase >= period;) phase -= period;
     }
@@ -262,15 +267,17 @@ template <int L> static void pool_frame(const Pooling& job, Int person, Int fram
     for (; column + L <= job.columns; column += L) {
         const V scale = load<V>(job.scale + column), shift = load<V>(job.shift + column);
         for (Int row = 0; row < job.rows; row++) {
-            auto at = [&](const Matrices& all, Int which) { return all.at + which * all.batch + row * all.row + column; };
+            auto at = [&](const Matrices& all, Int n) { return all.at + n * all.batch + row * all.row + column; };
             const V a = load<V>(at(job.in, before)), b = load<V>(at(job.in, middle)), c = load<V>(at(job.in, after));
             const auto second = (b > a) | (b != b);
             const V most = second ? b : a;
             const auto third = (c > most) | (c != c);
             if (job.in_gradient.at) {
                 const V gradient = scale * load<V>(at(job.out, matrix)), earlier = third ? V{} : gradient;
-                auto add = [&](Int which, V part) { store(at(job.in_gradient, which), load<V>(at(job.in_gradient, which)) + part); };
-                add(before, second ? V{} : earlier), add(middle, second ? earlier : V{}), add(after, third ? gradient : V{});
+                auto add = [](float* to, V part) { store(to, load<V>(to) + part); };
+                add(at(job.in_gradient, before), second ? V{} : earlier);
+                add(at(job.in_gradient, middle), second ? earlier : V{});
+                add(at(job.in_gradient, after), third ? gradient : V{});
             } else {
                 V value = (third ? c : most) * scale + shift;
                 if (job.plus.at) value += load<V>(at(job.plus, matrix));

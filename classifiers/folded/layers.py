@@ -131,16 +131,30 @@ class _Branches(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: _BranchesContext, rows: Tensor, plus: Tensor | None, relu: bool, unit: TemporalUnit, frames: int, joints: int
+        ctx: _BranchesContext,
+        rows: Tensor,
+        plus: Tensor | None,
+        relu: bool,
+        unit: TemporalUnit,
+        frames: int,
+        joints: int,
     ) -> Tensor:
-        poses, count, every_kept = rows.reshape(-1, joints, rows.shape[1]), len(unit.taps) + 2, Window(frames, 1, unit.stride)
+        poses, count, every_kept = (
+            rows.reshape(-1, joints, rows.shape[1]),
+            len(unit.taps) + 2,
+            Window(frames, 1, unit.stride),
+        )
         narrow = kernels.product(rows, unit.first.weight, unit.first.bias, relu=True).view(len(poses), joints, -1)
         outputs = rows.new_empty(len(rows) // frames * every_kept.kept, count * unit.width)
 
         def columns(matrix: Tensor) -> tuple[Tensor, ...]:
             return matrix.unflatten(0, (-1, joints)).chunk(count, 2)
 
-        ins, outs, added = narrow.split(unit.width, 2), columns(outputs), [None] * count if plus is None else columns(plus)
+        ins, outs, added = (
+            narrow.split(unit.width, 2),
+            columns(outputs),
+            [None] * count if plus is None else columns(plus),
+        )
         for n, (taps, window) in enumerate(zip(unit.taps, unit.windows(frames), strict=True)):
             kernels.product(ins[n], taps.weight.flatten(1).T, taps.bias, added[n], relu, out=outs[n], window=window)
         kernels.pool(outs[-2], ins[-1], unit.scale, unit.shift, every_kept, added[-2], relu)
@@ -153,7 +167,10 @@ class _Branches(torch.autograd.Function):
     def backward(ctx: _BranchesContext, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (narrow, outputs), unit, every_kept = ctx.saved_tensors, ctx.unit, ctx.window
         gradient = before_relu(gradient, outputs).contiguous()
-        outs, inner = gradient.view(-1, narrow.shape[1], gradient.shape[1]).split(unit.width, 2), torch.zeros_like(narrow)
+        outs, inner = (
+            gradient.view(-1, narrow.shape[1], gradient.shape[1]).split(unit.width, 2),
+            torch.zeros_like(narrow),
+        )
         ins = inner.split(unit.width, 2)
         for n, (taps, window) in enumerate(zip(unit.taps, unit.windows(every_kept.frames), strict=True)):
             convolution_gradient(outs[n], taps.weight, window, out=ins[n])

@@ -15,6 +15,8 @@ from skelbbc.core.freezing import fast_path_settings
 from skelbbc.core.mask_cache import rows_where
 from skelbbc.motion.kinematics import presence
 
+_LONGER = 3  # times, are the chunks for the kernels: they make fewer passes over memory, and each call costs more
+
 
 class Folded(Constants):
     """`body` maps sequences (n, frames, joints, channels) to features (n, width). It may be in bfloat16; the
@@ -36,8 +38,9 @@ class Folded(Constants):
         if inputs.is_cuda:
             features = self.compiler.run(self.body, inputs)
         else:
-            parts = min(len(inputs), 1 + inputs.shape[:3].numel() // self.chunk)
             routine = (self.routine or fastest_routine(self.compiler.enabled)) if is_ordinary(inputs) else None
+            chunk = self.chunk * (_LONGER if routine == "kernels" else 1)
+            parts = min(len(inputs), 1 + inputs.shape[:3].numel() // chunk)
             body = self.body if routine is None else partial(run_by, routine, self.body)
             features = torch.cat([body(part) for part in inputs.tensor_split(parts)])
         return features.to(sequences.dtype)

@@ -71,7 +71,9 @@ def before_relu(gradient: Tensor, outputs: Tensor | None) -> Tensor:
     return gradient if outputs is None else torch.ops.aten.threshold_backward(gradient, outputs, 0)
 
 
-def product(a: Tensor, b: Tensor, table: Tensor | None = None, plus: Tensor | None = None, relu: bool = False) -> Tensor:
+def product(
+    a: Tensor, b: Tensor, table: Tensor | None = None, plus: Tensor | None = None, relu: bool = False
+) -> Tensor:
     """`a @ b + table + plus`, and then perhaps a ReLU.
 
     Args:
@@ -157,6 +159,10 @@ def convolved(
     """A convolution in time of (persons·frames, rows, channels) with `taps` (out, taps, 1, in); then as `product`."""
     if routine() == "kernels" and window.taps <= kernels.MOST_TAPS:
         return _Convolved.apply(poses, taps, bias, window, plus, relu)
+    if window.taps == 1:  # oneDNN's gradient of a narrow, strided 1×1 convolution corrupts memory
+        kept = poses.unflatten(0, (-1, window.frames))[:, :: window.stride].flatten(0, 2)
+        outputs = product(kept, taps.flatten(1).T, bias, None if plus is None else plus.flatten(0, 1), relu)
+        return outputs.unflatten(0, (-1, poses.shape[1]))
     image = poses.unflatten(0, (-1, window.frames)).contiguous().permute(0, 3, 1, 2)
     padding = window.gap * (window.taps // 2), 0
     outputs = torch.conv2d(image, taps.permute(0, 3, 1, 2), bias, (window.stride, 1), padding, (window.gap, 1))

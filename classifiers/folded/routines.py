@@ -1,6 +1,7 @@
 """Which routine this machine's CPU runs the folded backbones' products by."""
 
 from functools import cache, partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -48,7 +49,7 @@ def _sample(dtype: torch.dtype) -> tuple[Tensor, list[Tensor], Tensor]:
     def drawn(*shape: int) -> Tensor:
         return (torch.randn(shape, generator=generator, device="cpu") / shape[-2] ** 0.5).to(dtype)
 
-    weights = [drawn(*shape) for shape in zip(_WIDTHS, _WIDTHS[1:], strict=False)]
+    weights = [drawn(*shape) for shape in pairwise(_WIDTHS)]
     return drawn(poses * _JOINTS, _WIDTHS[0]), weights, drawn(poses, _JOINTS, _JOINTS)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from skelbbc.classifiers.folded import fourier
 from skelbbc.classifiers.folded.kernels import Window
-from skelbbc.classifiers.folded.layers import Constants, Map, merged, scale_and_shift
+from skelbbc.classifiers.folded.layers import Constants, merged, scale_and_shift
 from skelbbc.classifiers.folded.mixing import NARROW, Mixing
 from skelbbc.classifiers.folded.network import FoldedGraphNetwork
 from skelbbc.classifiers.folded.products import convolved, product
@@ -35,7 +35,9 @@ class PoseUnit(Constants):
     """The same on a few channels, where one map of the whole pose is faster."""
 
     def __init__(self, graph: Tensor, weight: Tensor, table: Tensor) -> None:
-        super().__init__(weight=torch.einsum("kvw,kcd->vcwd", graph, weight).flatten(2).flatten(0, 1), bias=table.flatten())
+        super().__init__(
+            weight=torch.einsum("kvw,kcd->vcwd", graph, weight).flatten(2).flatten(0, 1), bias=table.flatten()
+        )
 
     def forward(self, poses: Tensor) -> Tensor:
         return product(poses.flatten(1), self.weight, self.bias, relu=True)
@@ -53,17 +55,22 @@ class Block(Constants):
         whole = self.inputs < NARROW and self.joints * table.numel() <= _POSE_MAP
         self.graph = (PoseUnit if whole else GraphUnit)(graph, weight, table)
         self.stride, self.skips = temporal.stride[0], plain.residual is not None
-        self.skip = Map(*merged(*plain.residual)) if isinstance(plain.residual, nn.Sequential) else None
+        self.skip = None
+        if isinstance(plain.residual, nn.Sequential):
+            weight, bias = merged(*plain.residual)
+            self.skip = Constants(taps=weight.permute(0, 2, 3, 1), bias=bias)
         self.factors: dict[object, tuple[Tensor, Tensor, Tensor]] = {}
 
     def forward(self, hidden: Tensor) -> Tensor:
         """From and to (frames, persons·joints·channels)."""
         width, frames, inputs = len(self.bias), len(hidden), self.inputs
         rows, window = self.graph(hidden.view(-1, self.joints, inputs)), Window(frames, self.taps.shape[1], self.stride)
-        skip = hidden if self.skip is None else self.skip(hidden[:: self.stride].reshape(-1, inputs))
+        skip = hidden.view(frames, -1, inputs)
+        if self.skip is not None:
+            skip = convolved(skip, self.skip.taps, self.skip.bias, Window(frames, 1, self.stride))
 
         if not fourier.is_cheaper(frames, window.taps, self.stride, width):
-            plus = skip.view(window.kept, -1, width) if self.skips else None
+            plus = skip if self.skips else None
             return convolved(rows.view(frames, -1, width), self.taps, self.bias, window, plus, relu=True).flatten(1)
 
         if (key := (frames, rows.dtype, rows.device)) not in self.factors:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from skelbbc.core.capabilities import can_fold
 from skelbbc.core.errors import UsageError, choose
+from skelbbc.core.recurrent import compact_weights
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -89,4 +90,5 @@ def freeze(model: nn.Module, *, fold: bool = True) -> nn.Module:
             module.dropout, module.training = 0.0, True
         elif getattr(module, "original_name", "") in ("RNN", "GRU", "LSTM") and not getattr(module, "dropout", 1):
             module.train()  # TorchScript, whose dropout is a constant
+    compact_weights(frozen)
     return frozen

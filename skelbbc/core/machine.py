@@ -79,7 +79,9 @@ def _stored_choice(path: Path, names: object) -> str | None:
     return None
 
 
-def _measured_choice(path: Path, key: Mapping[str, object], jobs: Mapping[Name, Callable[[], object]], gain: float) -> str:
+def _measured_choice(
+    path: Path, key: Mapping[str, object], jobs: Mapping[Name, Callable[[], object]], gain: float
+) -> str:
     times, usual = shortest_times(jobs), next(iter(jobs))
     choice = min(times, key=lambda name: times[name] * (1 if name == usual else gain))
     with suppress(OSError), atomic(path, exclusive=True) as partial:  # without a cache, each process measures
