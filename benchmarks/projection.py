@@ -58,7 +58,7 @@ SIZES = {
 _DOMAINS = {"motion": workloads.DOMAIN, "image": ImageDomain()}
 _FEW, _EPOCHS = 32, 4  # a stand-in's examples, and its training
 _GRADIENT = "fast", "gradient"
-_SUITE = replace(SUITES["standard"], stress=False, details=False)  # as `reproduce` runs it
+_SUITE = replace(SUITES["thorough"], stress=False, details=False)  # as `reproduce` runs it, if it drops nothing
 
 
 @cache

@@ -145,6 +145,7 @@ class ComparisonTable(ExperimentTable):
     protocol: dict[str, PublishedAttack]
     own: dict[str, str]  # the title of each attack of `--attack`, by its name
     count: int
+    sample: NotRequired[int]  # the examples on which the single attacks are measured
     rows: list[ComparisonRow]
 
 

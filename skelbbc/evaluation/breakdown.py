@@ -34,6 +34,8 @@ def by_class(runner: SuiteRunner, classes: Sequence[str], threshold: float | Non
                 "rejected": None if threshold is None else fraction(worst_case.clean.score[members] < threshold),
             }
         )
+        if worst_case.certified:
+            rows[-1]["certified_recall"] = fraction(worst_case.proved[members])
     seen = [row for row in rows if row["count"]]
     pairs, counts = (labels * len(classes) + worst_case.prediction)[worst_case.fooled].unique(return_counts=True)
     return {

@@ -106,6 +106,7 @@ def screen(worst_case: WorstCase, suite: Suite, routes: list[Route]) -> Screenin
         )
         results.append((title, int((far & worst_case.correct).sum()), folder))
         far = far & worst_case.correct & ~_near(worst_case, folder, None if route.transfer else route.surrogate)
+    far = far & ~worst_case.proved  # those that are attacked at all are there to check the certificate
     return Screening(far, random_audit(worst_case, far, suite.audit), results)
 
 

@@ -21,6 +21,7 @@ from skelbbc.core.rejection import threshold_at
 from skelbbc.core.seeds import check_seed
 from skelbbc.core.threats import Threat
 from skelbbc.evaluation import breakdown, rejection, stress
+from skelbbc.evaluation.bracket import bracket, find_certified
 from skelbbc.evaluation.effort import FullEffortNeeded, fixed_sample
 from skelbbc.evaluation.evaluated_model import EvaluatedModel
 from skelbbc.evaluation.masking.diagnostics import diagnose
@@ -94,9 +95,10 @@ class Evaluation:
     def __repr__(self) -> str:
         metrics, (low, high) = self.metrics, self.metrics["robust_interval"]
         alarms = ", ".join(row["check"] for row in metrics["diagnostics"] if row["status"] == "alarm")
+        certified = f"certified {metrics['certified_accuracy']:.1%}, " if "certified_accuracy" in metrics else ""
         return (
             f"<{type(self).__name__} of {metrics['count']} examples: clean accuracy {metrics['clean_accuracy']:.1%}, "
-            f"robust accuracy {metrics['robust_accuracy']:.1%} ({low:.1%} to {high:.1%})"
+            f"{certified}robust accuracy {metrics['robust_accuracy']:.1%} ({low:.1%} to {high:.1%})"
             f"{', unreliable' * (not metrics['reliable'])}{f'; alarms: {alarms}' * bool(alarms)}>"
         )
 
@@ -170,6 +172,7 @@ def evaluate(
         worst_case = WorstCase(evaluated, domain, threat, examples, references, storage, sample)
         runner = SuiteRunner(worst_case, suite, gradients, evaluated.victim or surrogate)
         stress.check_distal_seed(runner)  # before the attacks spend their time
+        worst_case.certified = find_certified(worst_case, model)
         try:
             found = run_stages(runner, model, custom_attacks, scores, threshold)
         except FullEffortNeeded as reason:
@@ -188,6 +191,7 @@ def evaluate(
         "clean_interval": wilson_interval(float(clean.accuracy.sum()), count),
         "robust_accuracy": float(worst_case.accuracy.mean()),
         "robust_interval": wilson_interval(float(worst_case.accuracy.sum()), count),
+        **bracket(worst_case),
         **diagnose(runner),
         "attacks": worst_case.rows,
         "effort": effort_of(runner),

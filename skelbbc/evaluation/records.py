@@ -116,6 +116,7 @@ ClassRow = TypedDict(
         "recall": float | None,
         "robust_recall": float | None,
         "robust_interval": Interval | None,
+        "certified_recall": NotRequired[float | None],  # only of a model with a certificate
         "false_alarms": float | None,  # the fraction of the other classes' examples that are taken for this one
         "robust_false_alarms": float | None,  # the same under attack; None in a suite without details
         "rejected": float | None,
@@ -214,7 +215,15 @@ class Effort(TypedDict):
     full_effort: str | None  # why a suite that saves passes did not
 
 
-class Metrics(Diagnosis, ClassMetrics, ClassWarnings):
+class Bracket(TypedDict, total=False):
+    """Only of a model with a certificate for the threat. Its true accuracy lies between this and `robust_accuracy`."""
+
+    certified_accuracy: float  # holds even if the robust accuracy is not `reliable`
+    certified_interval: Interval
+    certificates_checked: int  # the certified examples that were attacked in full; the others were skipped
+
+
+class Metrics(Diagnosis, ClassMetrics, ClassWarnings, Bracket):
     """One model's whole evaluation: `Evaluation.metrics`, and each entry of `models` in `evaluation.json`."""
 
     count: int

@@ -126,7 +126,7 @@ class SuiteRunner:
         if self.victim is not None:
             routes.append(effort.Route(", through the bare victim", self.victim, transfer=not evaluated.keeps_labels))
         self.screening = effort.screen(worst_case, self.suite, routes)
-        worst_case.spared = worst_case.spared | (self.screening.dropped & ~self.screening.audited)
+        worst_case.dropped = self.screening.dropped & ~self.screening.audited
 
     @cached_property
     def warm_starts(self) -> WarmStarts:
@@ -337,7 +337,7 @@ class SuiteRunner:
         if self.gradients is not None:
             chosen = (correct | worst_case.robust) & ~worst_case.spared
             self.run("ce", "APGD on the cross-entropy", replace(self.apgd(), loss="ce"), chosen)
-            self.run("fgsm", "FGSM", FGSM(domain, threat=threat), correct)
+            self.run("fgsm", "FGSM", FGSM(domain, threat=threat), correct & ~worst_case.skipped)
         if not self.surrogates:
             return
         plain = replace(effort.screening_attack(worst_case, self.suite), rivals=0) if self.drops else self.apgd()
@@ -383,7 +383,7 @@ class SuiteRunner:
         """In a full suite on broken examples too, which gives the accuracy against an attacker of scores alone."""
         worst_case, queries = self.worst_case, self.suite.queries
         domain, threat = worst_case.domain, worst_case.threat
-        chosen = self.checked & (worst_case.correct if self.suite.rivals else worst_case.robust)
+        chosen = self.checked & ~worst_case.skipped & (worst_case.correct if self.suite.rivals else worst_case.robust)
         kind, title = (Square, "Square") if isinstance(threat, Linf) else (RandomSampling, "Random sampling")
         self.run("gradient-free", f"{title}, {queries} queries", kind(domain, threat=threat, queries=queries), chosen)
         if not self.surrogates and isinstance(domain, MotionDomain) and worst_case.references:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from skelbbc.evaluation import effort, rejection, stress
+from skelbbc.evaluation.bracket import check_certificates
 from skelbbc.evaluation.false_alarms import attack_each_class
 from skelbbc.evaluation.masking.diagnostics import diagnose
 from skelbbc.evaluation.nearest import find_nearest
@@ -29,7 +30,8 @@ def run_stages(
     """Whatever any stage finds within the threat counts in the worst case. Their order decides which examples each
     attacks, and so which stored results it can reuse. The `threshold` for rejection was set on `scores`.
 
-    Raises `FullEffortNeeded` as soon as dropping or sampling has proved unsafe.
+    Raises `FullEffortNeeded` as soon as dropping or sampling has proved unsafe, and `BrokenCertificate` as soon as
+    a certificate has.
     """
     worst_case, details = runner.worst_case, runner.suite.details
     runner.screen(model)
@@ -37,6 +39,8 @@ def run_stages(
     runner.attack_through_parts(model)
     if runner.screening:
         runner.screening.count(worst_case)
+    check_certificates(worst_case)
+    if runner.screening:
         runner.screening.check(worst_case)
     runner.attack_for_diagnostics()
     withstood = find_nearest(runner) if details else None
@@ -58,6 +62,7 @@ def run_stages(
 
 
 def _check_savings(runner: SuiteRunner) -> None:
+    check_certificates(runner.worst_case)
     if not runner.drops and runner.checked.all():
         return
     if runner.screening:

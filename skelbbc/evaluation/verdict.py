@@ -22,6 +22,8 @@ def sentences(evaluations: Mapping[str, Evaluation], threat: str, baseline: str)
             f"{name} keeps {'at most ' * (not found['reliable'])}{found['robust_accuracy']:.1%} at {threat} "
             f"({low:.1%} to {high:.1%}, on {found['count']} examples), against {found['clean_accuracy']:.1%} clean."
         )
+        if "certified_accuracy" in found:
+            line += f" No attack can take it below the certified {found['certified_accuracy']:.1%}."
         if name != baseline and baseline in evaluations and found["reliable"]:
             line += f" That is {_compared(evaluation.accuracy, evaluations[baseline].accuracy)} the {baseline}."
         if alarms := [row["title"].lower() for row in found["diagnostics"] if row["status"] == "alarm"]:
@@ -57,12 +59,15 @@ def parse_gate(text: str | float, classes: Sequence[str]) -> Gate:
 
 
 def check_gates(gates: Sequence[Gate], models: Mapping[str, Metrics]) -> list[GateResult]:
-    """An unreliable accuracy passes no gate above 0, and neither does a class without examples."""
+    """An unreliable accuracy passes no gate above what is certified, and a class without examples none above 0."""
     rows: list[GateResult] = []
     for model, metrics in models.items():
         recalls = {row["class"]: row["robust_recall"] for row in metrics["per_class"]}
+        proved: dict[str | None, float | None] = {None: metrics.get("certified_accuracy")}
+        proved |= {row["class"]: row.get("certified_recall") for row in metrics["per_class"]}
         for name, least in gates:
             found = metrics["robust_accuracy"] if name is None else recalls[name]
-            passed = not least or (metrics["reliable"] and found is not None and found >= least - 1e-12)
+            trusted = found if metrics["reliable"] else proved.get(name)
+            passed = not least or (trusted is not None and trusted >= least - 1e-12)
             rows.append({"model": model, "class": name, "required": least, "found": found, "passed": passed})
     return rows

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -53,6 +54,13 @@ class Outcome:
     distance: Tensor  # of its adversarial example; infinite where it made none
 
 
+class Certified(NamedTuple):
+    """Marks the examples whose right answer is proved, and those of them that are attacked all the same."""
+
+    proved: Tensor
+    checked: Tensor
+
+
 class WorstCase:
     """Runs attacks on one model, and keeps the worst that any has done to each example within the threat.
 
@@ -76,7 +84,8 @@ class WorstCase:
         self.references, self.storage, self.sample = references, storage, sample
         self.folders: list[tuple[str, ResultFolder]] = []
         self.rows: list[AttackRow] = []
-        self.spared = torch.zeros(len(examples), dtype=torch.bool)  # left out of attacks: dropped, or certified
+        self.certified: Certified | None = None
+        self.dropped = torch.zeros(len(examples), dtype=torch.bool)  # by the screening, and not in its audit
         self._queries: dict[Path, int] = {}  # of each attack's results
         self._tally: Tally | None = None  # of the stage that is running
         self._places = {name: row for row, name in enumerate(examples.ids.tolist())}
@@ -133,6 +142,20 @@ class WorstCase:
         return self._estimate > 0
 
     @property
+    def proved(self) -> Tensor:
+        return torch.zeros_like(self.dropped) if self.certified is None else self.certified.proved
+
+    @property
+    def skipped(self) -> Tensor:
+        """The certified examples that no attack within the threat needs to meet."""
+        return self.proved if self.certified is None else self.proved & ~self.certified.checked
+
+    @property
+    def spared(self) -> Tensor:
+        """The examples that the attacks of the worst case leave out."""
+        return self.dropped | self.skipped
+
+    @property
     def fooled(self) -> Tensor:
         """The examples that an attack has turned into a wrong class."""
         return (self.source >= 0) & (self.prediction != self.examples.labels)
@@ -142,7 +165,7 @@ class WorstCase:
         paths = {each.path for each in (*self.storage.evaluated, *(results for _, results in self.folders))}
         storage = replace(self.storage, evaluated=[ResultFolder(path) for path in sorted(paths)])
         new = WorstCase(self.evaluated, self.domain, self.threat, self.examples, self.references, storage, self.sample)
-        new._queries = dict(self._queries)
+        new._queries, new.certified = dict(self._queries), self.certified
         return new
 
     @property

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import cast
 
-from skelbbc.attacks import ResultFolder
+from skelbbc.attacks import APGD, ResultFolder
+from skelbbc.attacks.screening import ScreeningPGD
 from skelbbc.core import plugins
 from skelbbc.core.examples import Examples
 from skelbbc.core.files import Format, digest
@@ -59,6 +60,12 @@ def storage_of(run: Run, folder: ModelFolder, store: Store, on: str, seed: int, 
     evaluated = current(ResultFolder(record.parent) for record in sorted(place.glob("suite/*/attack.json")))
     key = {**job_key(seed, on), "model": model}
     return Storage(place, key, store.fingerprint, victim, current(folder.attacks()), force, folder.name, evaluated)
+
+
+def attack_names(results: ResultFolder) -> list[str]:
+    """What a user may call these results. An evaluation lists its screening in the place of its first APGD."""
+    name = str(results.read_record()["attack"]["name"])
+    return [name, APGD.name] if name == ScreeningPGD.name else [name]
 
 
 def certificate_file(folder: ModelFolder, key: CertificateKey) -> Path:

@@ -169,7 +169,12 @@ def _by_attack(document: ComparisonDocument, table: ComparisonTable) -> Table:
         f"RErr: the error under attack among the accepted {many}, "
         f"at the threshold that accepts 99% of validation {many}."
     )
-    return Table(f"Single attacks, and rejection. {_scope(document, table)}.", header, cells, [note])
+    sample = table.get("sample", table["count"])
+    notes = [
+        note,
+        *[f"The single attacks are measured on a fixed sample of {sample} {many}."] * (sample < table["count"]),
+    ]
+    return Table(f"Single attacks, and rejection. {_scope(document, table)}.", header, cells, notes)
 
 
 def _fields(document: ComparisonDocument, table: ComparisonTable, row: ComparisonRow) -> dict[str, object]:

@@ -14,6 +14,7 @@ from skelbbc.viz.tables.phrases import (
     attack_headers,
     budgets,
     counts_of,
+    effort_notes,
     percent,
     rounded,
     scope,
@@ -33,6 +34,7 @@ def table(document: EvaluationDocument) -> tuple[list[str], list[list[str]]]:
     """The main table's header and one row a model. `caption` and `notes` say what they mean."""
     models, unit, protocols = document["models"], display_unit(document.get("units")), _protocols(document)
     rejects, added = any(model["rejection"] for model in models.values()), _added_attacks(document)
+    certifies = any("certified_accuracy" in model for model in models.values())
 
     def published(entry: PublishedRow | None) -> str:
         if entry is None:
@@ -45,6 +47,7 @@ def table(document: EvaluationDocument) -> tuple[list[str], list[list[str]]]:
         return [
             one_line(name),
             percent(model["clean_accuracy"]),
+            *[percent(model.get("certified_accuracy"))] * certifies,
             percent(model["robust_accuracy"]) + (f" ({interval})" if interval else ""),
             percent(model["balanced_robust_accuracy"]),
             *(percent(alone.get(attack)) for attack in added),
@@ -55,7 +58,8 @@ def table(document: EvaluationDocument) -> tuple[list[str], list[list[str]]]:
         ]
 
     optional = [unit.label(protocol.upper()) for protocol in protocols] + ["RErr"] * rejects
-    header = ["Model", "Clean", "Worst case (95%)", "Balanced", *added.values(), *optional, "Count", "Alarms"]
+    accuracies = ["Clean", *["Certified"] * certifies, "Worst case (95%)", "Balanced"]
+    header = ["Model", *accuracies, *added.values(), *optional, "Count", "Alarms"]
     return header, [row(name, model) for name, model in models.items()]
 
 
@@ -67,6 +71,8 @@ def notes(document: EvaluationDocument) -> list[str]:
     """Sentences that explain the columns of `table`."""
     models, protocols, said = document["models"].values(), _protocols(document), words(document)
     lines = ["Worst case: correct under every attack, with its 95% interval. Balanced: its mean over the classes."]
+    if any("certified_accuracy" in model for model in models):
+        lines.append("Certified: proved correct under any attack. The truth lies between that and the worst case.")
     if _added_attacks(document):
         lines.append(ALONE_NOTE)
     if protocols:
@@ -79,7 +85,7 @@ def notes(document: EvaluationDocument) -> list[str]:
         )
     if not all(model["reliable"] for model in models):
         lines.append(UNRELIABLE_NOTE)
-    return lines
+    return lines + effort_notes(document)
 
 
 def render_table(document: EvaluationDocument, format: str) -> str:
@@ -143,6 +149,9 @@ def _csv(document: EvaluationDocument) -> str:
         if rejection := model["rejection"]:
             fields |= {"threshold": rejection["threshold"], "thresholded_robust_error": rejection["robust_error"]}
             fields |= bounds("thresholded_robust_error", rejection["robust_error_interval"])
+        if "certified_accuracy" in model:
+            fields["certified_accuracy"] = model["certified_accuracy"]
+            fields |= bounds("certified", model["certified_interval"])
         fields["lost_classes"] = "; ".join(model.get("lost_classes", []))
         for added in model.get("own", []):
             stem = f"own_{added['name']}"

@@ -41,6 +41,28 @@ def scope(document: EvaluationDocument | CertificateDocument) -> str:
     return f"{counts} {source(document, document.get('split'))}"
 
 
+def effort_notes(document: EvaluationDocument) -> list[str]:
+    """What was not attacked in full, if anything. Documents of release 0.1.0 do not say, as all was."""
+    many, notes = words(document).many, []
+    spent = {name: (model, model["effort"]) for name, model in document["models"].items() if "effort" in model}
+    if sampled := [effort["sample"] for model, effort in spent.values() if effort["sample"] < model["count"]]:
+        notes.append(
+            f"The diagnostics, Square, the curve against budget and the unseen threats ran on a fixed sample of "
+            f"{counts_of(sampled)} {many}."
+        )
+    for name, (model, effort) in spent.items():
+        if effort["full_effort"]:
+            notes.append(f"{name} was attacked at full effort on all {many}, as {effort['full_effort']}.")
+        elif effort["dropped"] > effort["audited"]:
+            notes.append(
+                f"{name}: {effort['dropped']:,} {many} stayed far from an error under a short attack, and were dropped. "
+                f"A random {effort['audited']} of them were attacked in full, and held."
+            )
+        if checked := model.get("certificates_checked"):
+            notes.append(f"{name}: {checked} certified {many} were attacked in full as a check, and held.")
+    return [one_line(note) for note in notes]
+
+
 def source(about: DataSource, split: str | None) -> str:
     """Such as 'test clips of utd-mhad', or only 'clips' if neither the split nor the dataset is known."""
     said, data = words(about), about.get("data")

@@ -225,7 +225,7 @@ CHECKS: dict[str, Callable[[SuiteRunner], Finding]] = {
 
 
 def diagnose(runner: SuiteRunner) -> Diagnosis:
-    """The robust accuracy is `reliable` unless an alarm is unresolved and some examples still count as robust."""
+    """The robust accuracy is `reliable` unless an alarm is unresolved and some examples count as robust unproved."""
     findings = {name: check(runner) for name, check in CHECKS.items()}
     rows: list[Diagnostic] = [
         {
@@ -238,4 +238,5 @@ def diagnose(runner: SuiteRunner) -> Diagnosis:
         for name, finding in findings.items()
     ]
     unresolved = any(finding.unresolved for finding in findings.values())
-    return {"diagnostics": rows, "reliable": not (unresolved and bool(runner.worst_case.robust.any()))}
+    unproved = runner.worst_case.robust & ~runner.worst_case.proved
+    return {"diagnostics": rows, "reliable": not (unresolved and bool(unproved.any()))}

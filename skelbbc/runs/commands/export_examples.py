@@ -29,6 +29,7 @@ from skelbbc.datasets.inference import Preparation
 from skelbbc.image import ImageDomain
 from skelbbc.runs.commands.predict import predict
 from skelbbc.runs.models.storage import load_model, pick_device
+from skelbbc.runs.results import attack_names
 from skelbbc.runs.run import ModelFolder, Run
 
 _BLOCK = 128  # clips in memory
@@ -227,7 +228,7 @@ def _newest(run: Run, model: str | None, attack: str | None) -> tuple[ModelFolde
         where = run.path / (model or "")
         raise DataError(f"{where}: there is no finished attack here yet. Run `skelbbc attack smart` first.")
     found.sort(key=lambda pair: pair[1].read_record()["finished"])
-    known = {name: pair for pair in found for name in (pair[1].read_record()["attack"]["name"], pair[1].path.name)}
+    known = {name: pair for pair in found for name in (*attack_names(pair[1]), pair[1].path.name)}
     return choose("stored attack", attack if attack in known else attack.lower(), known) if attack else found[-1]
 
 

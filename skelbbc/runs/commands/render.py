@@ -22,6 +22,7 @@ from skelbbc.motion.floor import Floor, tilted_floor
 from skelbbc.runs.commands.render_dataset import as_recorded
 from skelbbc.runs.commands.render_recordings import levelling_note, preview
 from skelbbc.runs.picture_files import Output, Picture, RenderDocument
+from skelbbc.runs.results import attack_names
 from skelbbc.runs.run import Run
 from skelbbc.viz import Pair, Panel, write_grid
 from skelbbc.viz.drawing.pixels import MOST_MAGNIFIED
@@ -164,7 +165,7 @@ def _newest(run: Run, models: tuple[str, ...], attack: str | None, usual: str) -
         name: folder
         for name, folders in stored.items()
         for folder in folders
-        if attack is None or _name(folder).lower() == attack.lower()
+        if attack is None or attack.lower() in map(str.lower, attack_names(folder))
     }
     if not newest or len(newest) < len(set(models)):
         lacking = min(set(models) - set(newest), default="")

@@ -22,7 +22,7 @@ from skelbbc.runs.experiments.results import (
 )
 from skelbbc.viz.documents import ComparisonRow, ComparisonTable, ComparisonTest, Divergence
 
-_ALONE = "fgsm", "ce", "apgd", "gradient-free"  # the attacks that can meet every clip
+_ALONE = "fgsm", "ce", "apgd", "gradient-free"  # the attacks that can meet every clip of the sample
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ def _table(results: list[ComparedModel | DivergedModel], against: str, norm: str
         },
         "own": {row["name"]: row["title"] for model in models for row in model.metrics.get("own", [])},
         "count": victim["count"],
+        "sample": victim["effort"]["sample"],
         "runs": list(dict.fromkeys(str(result.run.path) for result in results)),
         "rows": rows,
     }
