@@ -55,7 +55,7 @@ def effort_notes(document: EvaluationDocument) -> list[str]:
             notes.append(f"{name} was attacked at full effort on all {many}, as {effort['full_effort']}.")
         elif effort["dropped"] > effort["audited"]:
             notes.append(
-                f"{name}: {effort['dropped']:,} {many} stayed far from an error under a short attack, and were dropped. "
+                f"{name}: {effort['dropped']:,} {many} stayed far from an error in a short attack, and were dropped. "
                 f"A random {effort['audited']} of them were attacked in full, and held."
             )
         if checked := model.get("certificates_checked"):
