@@ -13,6 +13,7 @@ from typing import Literal, NotRequired, TypedDict, final
 from typing_extensions import ReadOnly
 
 from skelbbc.core.descriptions import ThreatDescription
+from skelbbc.evaluation.proofs import ProofDetails
 from skelbbc.evaluation.records import (
     CertificateColumns,
     CertifiedMetrics,
@@ -54,6 +55,9 @@ class ModelCertificates(CertifiedMetrics):
     threat: ReadOnly[str]  # the budget of `robust_accuracy`, as text
     confidence: ReadOnly[float]
     draws: ReadOnly[int]
+    proof: NotRequired[
+        ReadOnly[ProofDetails]
+    ]  # if they are deterministic: with no noise or draws, and a confidence of 1
 
 
 class ModelCertificatesInFull(ModelCertificates):

@@ -17,6 +17,7 @@ class _Arguments(TypedDict, total=False):
     draws: int
     confidence: float
     eps: str
+    norm: str
     on: str
     limit: int
     out: Path
@@ -29,19 +30,22 @@ class _Arguments(TypedDict, total=False):
 def _show(document: "CertificateDocument") -> None:
     from skelbbc.viz.tables import certificates
 
-    output.tables(certificates.summary(document))
+    output.tables(*certificates.summary(document))
     files = document["files"]
     click.echo(f"\nWrote {files['report']}, and each {document['noun']}'s radius as {files['csv']}")
 
 
 @click.command()
 @options.run
-@click.option("--model", "models", multiple=True, metavar="NAME", help="Repeatable.  [default: victim]")
+@click.option(
+    "--model", "models", multiple=True, metavar="NAME", help="Repeatable.  [default: certified guards, else victim]"
+)
 @click.option("--sigma", metavar="SIZE", help="The noise's deviation.  [default: 1/6 of body height, or 0.25]")
 @click.option("--epochs", type=options.COUNT, help="The denoiser's.  [default: as many as make 3000 updates]")
 @click.option("--draws", type=options.COUNT, help="For each certificate. More prove larger radii.  [default: 1000]")
 @click.option("--confidence", type=float, help="That a certificate holds.  [default: 0.999]")
-@click.option("--eps", metavar="SIZE", help="The L∞ budget to give an accuracy for.  [default: 10mm, or 8/255]")
+@click.option("--eps", metavar="SIZE", help="The budget to give an accuracy for.  [default: 10mm, or 8/255]")
+@click.option("--norm", metavar="linf|l2", help="Its norm; l2 is for a certified guard.  [default: linf]")
 @click.option("--out", type=options.PATH, metavar="DIR", help="[default: the run]")
 @options.settings
 @options.on
@@ -63,8 +67,8 @@ def certify(
 ) -> None:
     """Prove, for each example, a radius within which no attack changes the answer.
 
-    The proof is for a vote over noisy copies. A model that is no such vote first gets a denoiser, as from `defend
-    denoised`, which --sigma and --set describe.
+    A certified guard's proof is deterministic, and takes one pass. Any other is for a vote over noisy copies. A model
+    that is no such vote first gets a denoiser, as from `defend denoised`, which --sigma and --set describe.
     """
     from skelbbc import runs
 

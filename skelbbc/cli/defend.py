@@ -43,7 +43,14 @@ _SMALL = (
     click.option("--labels/--no-labels", default=None, help="Without them, learn the victim's answers.  [default: on]"),
     options.batch_size,
 )
+_CERTIFIED = (
+    click.option("--eps", metavar="SIZE", help="The budget to be certified at.  [default: 10mm]"),
+    click.option("--norm", metavar="linf|l2", help="Its norm.  [default: linf]"),
+    click.option("--max-loss", type=float, metavar="POINTS", help="Of the victim's clean accuracy.  [default: 1]"),
+    click.option("--tau", type=float, help="The shortlist's width.  [default: the smallest within --max-loss]"),
+)
 _DEFENSES: dict[str, tuple[str, tuple[Flag, ...]]] = {
+    "certified-guard": ("Proven robustness for any motion victim, for `certify`.", (*_CERTIFIED, *_SMALL)),
     "purifier": ("A small robust network in front of the victim.", (*_attack(1), *_SMALL)),
     "guard": ("A small robust network beside the victim.", (*_attack(1), *_SMALL)),
     "control": ("The guard's small network alone, to show what the victim adds.", (*_attack(1), *_SMALL)),

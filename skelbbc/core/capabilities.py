@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeGuard, cast
 
 if TYPE_CHECKING:
     import torch
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from skelbbc.core.domain import Domain
     from skelbbc.core.generators import PerExampleGenerator
+    from skelbbc.core.threats import Threat
 
 
 def _has_methods(model: object, *names: str) -> bool:
@@ -97,6 +98,42 @@ class Certifiable(Protocol):
 
 def is_certifiable(model: object) -> TypeIs[Certifiable]:
     return _has_methods(model, "draw") and hasattr(model, "sigma") and hasattr(model, "domain")
+
+
+class HasCertificate(Protocol):
+    """Can prove, without sampling, that its answer stays the same within a threat.
+
+    `certified` gives a bool for each input, which is true only if no change within the threat alters the model's class.
+    It does not say that the class is right. `certified_radius` gives, in float64, the largest budget in the threat's
+    norm for which that is proved: at least `threat.eps` exactly where `certified` is true, and 0 where nothing is. With
+    a `threshold`, both also prove that the answer is never rejected.
+    """
+
+    def covers(self, threat: Threat, /) -> bool: ...
+
+    def certified(self, inputs: Tensor, threat: Threat, /, threshold: float | None = None) -> Tensor: ...
+
+    def certified_radius(self, inputs: Tensor, threat: Threat, /, threshold: float | None = None) -> Tensor: ...
+
+
+def has_certificate(model: object, threat: Threat) -> TypeGuard[HasCertificate]:
+    """Whether the model can prove anything within threats of this kind.
+
+    A proof is about the answers of the class that gives it. So none counts that a wrapper forwards, or that a model
+    inherits whose answers a subclass, a patch or a hook may have changed.
+    """
+    classes = type(model).__mro__
+    prover = next((place for place, each in enumerate(classes) if "certified" in vars(each)), None)
+    if prover is None or not _has_methods(model, "covers", "certified", "certified_radius"):
+        return False
+    later = [getattr(model, "__dict__", {}), *map(vars, classes[:prover])]
+    overridden = any(name in members for members in later for name in ("forward", "__call__", "rejection_score"))
+    return not overridden and not has_hooks(model) and cast(HasCertificate, model).covers(threat)
+
+
+def has_hooks(module: object) -> bool:
+    """Whether a hook on this very module can change what it takes or gives."""
+    return any(getattr(module, name, None) for name in ("_forward_hooks", "_forward_pre_hooks"))
 
 
 class HasSeparateLogits(Protocol):

@@ -31,9 +31,9 @@ class SmallNetwork(nn.Module, ABC):
     @abstractmethod
     def encode(self, inputs: Tensor) -> Code: ...
 
-    @abstractmethod
     def rewrite(self, inputs: Tensor, code: Code) -> Tensor:
         """Valid inputs: what is decoded from `code`, a learned pattern for its class, and a fraction of `inputs`."""
+        raise NotImplementedError(f"A {type(self).__name__} has no decoder.")
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.encode(inputs).logits

@@ -4,6 +4,8 @@ from skelbbc.core.models import Defense
 from skelbbc.defenses.aaa import AAA, AAASettings
 from skelbbc.defenses.bbc import BBC, BBCSettings
 from skelbbc.defenses.bbc.variants import CCATHeads, CCATHeadSettings, TRADESHeads, TRADESHeadSettings
+from skelbbc.defenses.certified.guard import CertifiedGuard
+from skelbbc.defenses.certified.settings import CertifiedGuardSettings
 from skelbbc.defenses.flip import FlipDetection, FlipSettings
 from skelbbc.defenses.noise import InputNoise, NoiseSettings
 from skelbbc.defenses.post_train.denoised import Denoised, DenoisedSettings
@@ -27,7 +29,7 @@ from skelbbc.defenses.retraining.trades import TRADES
 from skelbbc.defenses.smoothing import Smoothing, SmoothingSettings, TrainedSmoothing
 
 _KINDS: tuple[type[Defense | Retraining], ...] = (
-    *(Purifier, Guard, Control, Denoised),
+    *(CertifiedGuard, Purifier, Guard, Control, Denoised),
     *(BBC, TRADESHeads, CCATHeads, InputNoise, FlipDetection, Smoothing, AAA),
     *(PGDAT, SMARTAT, TRADES, MART, FAT, AWP, RAT, LBGAT, LASAT, CCAT, AdvBNN, IGBNN, JEM, TrainedSmoothing),
 )
@@ -55,6 +57,8 @@ __all__ = [
     "BBCSettings",
     "CCATHeadSettings",
     "CCATHeads",
+    "CertifiedGuard",
+    "CertifiedGuardSettings",
     "Control",
     "Defense",
     "Denoised",

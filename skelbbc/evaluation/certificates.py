@@ -1,4 +1,4 @@
-"""Proved radii for a vote over Gaussian noise (Cohen, Rosenfeld and Kolter 2019)."""
+"""Proved radii: for a vote over Gaussian noise (Cohen, Rosenfeld and Kolter 2019), or from a model's own bounds."""
 
 from dataclasses import dataclass, fields
 from html import escape
@@ -7,20 +7,23 @@ from typing import Self, cast
 
 import numpy as np
 import torch
-from scipy.stats import beta, norm
+from scipy import stats
 from torch import Tensor, nn
 
 from skelbbc.attacks.engine.attack import BATCH_SIZE
 from skelbbc.core import parallel
-from skelbbc.core.capabilities import Certifiable, is_certifiable, shares_draws
+from skelbbc.core.capabilities import Certifiable, has_certificate, has_domain, is_certifiable, shares_draws
 from skelbbc.core.checkpoint import Checkpoint
 from skelbbc.core.errors import DataError, UsageError
-from skelbbc.core.examples import Batch, LabelledData, as_examples
+from skelbbc.core.examples import Batch, Examples, LabelledData, as_examples
+from skelbbc.core.examples import check_counts as check_sizes
 from skelbbc.core.generators import PerExampleGenerator
 from skelbbc.core.metadata import using_metadata
 from skelbbc.core.models import check_logits, device_of, freeze, full_precision
 from skelbbc.core.progress import track
 from skelbbc.core.seeds import check_seed
+from skelbbc.core.threats import Threat
+from skelbbc.evaluation.proofs import ProofDetails, prove
 from skelbbc.evaluation.records import Accuracy, CertificateSummary
 from skelbbc.evaluation.summary import mean_accuracy, wilson_interval
 
@@ -95,6 +98,37 @@ class Certificates:
         return f"<table><caption>{escape(caption)}</caption>{rows}</table>"
 
 
+@dataclass(frozen=True, repr=False)
+class DeterministicCertificates(Certificates):
+    """Those of a model that bounds its own outputs. It never abstains, takes no `votes`, and `radius` is in the norm of
+    `threat`. `l2` and `linf` are what follows from that radius in each norm.
+
+    Args:
+        threat: The budget that was asked for.
+        details: For a certified guard, among others, the clean and certified accuracy `by_tau`.
+    """
+
+    threat: Threat
+    details: ProofDetails
+
+    @property
+    def certified(self) -> Tensor:
+        """Whether each answer, right or wrong, is proved to stay the same within `threat`."""
+        return (self.radius >= self.threat.eps) & (self.radius > 0)
+
+    @property
+    def robust_accuracy(self) -> float:
+        """The fraction that is right and certified."""
+        return float((self.certified & (self.prediction == self.labels)).double().mean())
+
+    def _headline(self) -> dict[str, str]:
+        return {
+            "clean accuracy": f"{(self.prediction == self.labels).double().mean():.1%}",
+            f"certified accuracy at {self.threat.norm} {self.threat.eps:g}": f"{self.robust_accuracy:.1%}",
+            "median radius": super()._headline()["median radius"],
+        }
+
+
 def can_certify(model: nn.Module) -> bool:
     """Whether it has a `domain`, and `draw(inputs, streams)`, the logits under Gaussian noise of deviation `sigma`."""
     return is_certifiable(model)
@@ -111,14 +145,17 @@ def check_counts(draws: int, confidence: float) -> None:
 def proved_radius(votes: Tensor, draws: int, sigma: float, confidence: float) -> Tensor:
     """`σ·Φ⁻¹` of the Clopper-Pearson lower bound on the class's probability, or 0 where that is not above a half."""
     won = votes.numpy()
-    bound = np.where(won > 0, beta.ppf(1 - confidence, won.clip(min=1), draws - won + 1), 0)
-    return torch.from_numpy(sigma * norm.ppf(bound.clip(min=0.5)))
+    bound = np.where(won > 0, stats.beta.ppf(1 - confidence, won.clip(min=1), draws - won + 1), 0)
+    return torch.from_numpy(sigma * stats.norm.ppf(bound.clip(min=0.5)))
 
 
 def certify(
     model: nn.Module,
     test: LabelledData,
     *,
+    eps: float | str | None = None,
+    norm: str | None = None,
+    threshold: float | None = None,
     draws: int = DRAWS,
     confidence: float = CONFIDENCE,
     seed: int = 0,
@@ -126,17 +163,22 @@ def certify(
     checkpoint: Path | None = None,
     title: str = "Certifying",
 ) -> Certificates:
-    """Prove for each example a radius within which no change alters a smoothed model's prediction.
+    """Prove for each example a radius within which no change alters a model's prediction.
 
-    A certificate is about the vote over endless draws of noise, which the model's own few draws approximate.
+    A `CertifiedGuard`'s certificates are deterministic. A smoothed model's are about the vote over endless draws of
+    noise, which its own few draws approximate; only these use `draws`, `confidence` and `seed`.
 
     Args:
-        model: A defence that votes over Gaussian noise: a `Denoised` or a `Smoothing`.
+        model: A `CertifiedGuard`, or a defence that votes over Gaussian noise: a `Denoised` or a `Smoothing`.
         test: The examples: a split of a store, a pair `(inputs, labels)`, or a `Dataset` of such pairs.
+        eps, norm: For a certified guard, the budget to give `robust_accuracy` at, such as `"10mm"`, and `linf` or `l2`.
+            The default is the domain's L∞ budget.
+        threshold: For a certified guard that rejects below this confidence. Its `details` then also have the accuracy
+            that is proved never to be rejected.
         draws: The draws of noise for each example. More can prove larger radii.
         confidence: Each certificate is wrong with a chance of at most `1 - confidence`.
         seed: Decides the noise.
-        batch_size: How many draws are classified at once.
+        batch_size: How many draws or examples are classified at once.
         checkpoint: A file that keeps the progress, so that the same call resumes.
         title: What the progress bar says.
 
@@ -154,7 +196,9 @@ def certify(
         ([0, 1], [100, 100], 1.5)
     """
     if not can_certify(model):
-        raise UsageError(f"A {type(model).__name__} has no certificate. Put it behind Denoised or Smoothing.")
+        return _from_bounds(model, as_examples(test), eps, norm, threshold, batch_size, checkpoint, title)
+    if (eps, norm, threshold) != (None, None, None):
+        raise UsageError("Smoothing takes no eps, norm or threshold. Ask the result for `accuracy_at(size, measure)`.")
     check_counts(draws, confidence)
     check_seed(seed)
     if not (examples := as_examples(test)):
@@ -183,6 +227,31 @@ def certify(
     return Certificates(examples.labels, prediction, won.long(), l2, l2 / points.sqrt(), l2 / free.sqrt())
 
 
+def _from_bounds(
+    model: nn.Module,
+    examples: Examples,
+    eps: float | str | None,
+    norm: str | None,
+    threshold: float | None,
+    batch_size: int,
+    checkpoint: Path | None,
+    title: str,
+) -> DeterministicCertificates:
+    domain = model.domain if has_domain(model) else None
+    if domain is None or not has_certificate(model, threat := domain.checked_threat(None, eps, norm)):
+        raise UsageError(
+            f"A {type(model).__name__} has no certificate{f' in {norm}' * bool(norm)}. Put it behind Denoised or "
+            "Smoothing. A fitted CertifiedGuard has one in linf and l2, with nothing around it."
+        )
+    if not examples:
+        raise DataError("There are no examples to certify.")
+    check_sizes(batch_size=batch_size)
+    prediction, radius, details = prove(model, examples, threat, threshold, batch_size, checkpoint, title)
+    linf = radius / examples[0][0].numel() ** 0.5 if threat.norm == "l2" else radius
+    votes = torch.zeros_like(prediction)
+    return DeterministicCertificates(examples.labels, prediction, votes, radius, radius, linf, threat, details)
+
+
 @torch.no_grad()
 def _votes(model: Certifiable, one: Batch, streams: PerExampleGenerator, count: int, batch_size: int) -> Tensor:
     """The classes of `count` draws, each with a stream of its own, so that neither batches nor processes matter."""
@@ -201,9 +270,13 @@ def _votes(model: Certifiable, one: Batch, streams: PerExampleGenerator, count: 
 
 
 def summarize_certificates(found: Certificates, ids: list[str], budget: float) -> CertificateSummary:
-    """JSON data. `robust_accuracy` is certified against every change of up to `budget` in each coordinate."""
+    """JSON data. `robust_accuracy` is certified against every change of up to `budget` in each coordinate.
+
+    Deterministic certificates have a budget of their own, in either norm.
+    """
     right, count = found.prediction == found.labels, len(found.labels)
-    clean, robust = int(right.sum()), int((right & (found.linf >= budget)).sum())
+    covered = found.certified if isinstance(found, DeterministicCertificates) else found.linf >= budget
+    clean, robust = int(right.sum()), int((right & covered).sum())
     radii = found.radius * right
     steps = radii[right].unique()
     left = (right.sum() - torch.searchsorted(radii[right].sort().values, steps, right=True)).double() / count

@@ -215,6 +215,8 @@ class CertificateKey(TypedDict):
     seed: int
     split: str
     budget: float
+    norm: NotRequired[str]  # this and the next are a deterministic certificate's
+    threshold: NotRequired[float | None]
     model: str  # a digest of its identity
     clips: list[str]  # the fingerprint of the data, and a digest of the examples' ids
 

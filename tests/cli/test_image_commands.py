@@ -86,13 +86,14 @@ def test_every_defence_runs_on_images_but_that_of_smart(run, folder, tmp_path):
     victims = runs.load_model(run)(inputs := torch.rand(2, 3, 12, 12))
     few = {"epochs": 1, "batch_size": 70, "attack_steps": 1, "iterations": 1, "sghmc_steps": 1, "heads": 1}
     few |= {"draws": 2, "particles": 2, "negative_steps": 1}
-    for name in sorted(set(DEFENSES) - {"bbc", "smart-at"}):
+    for name in sorted(set(DEFENSES) - {"bbc", "smart-at", "certified-guard"}):
         known = defenses.setting_names(defenses.find(name))
         runs.defend(name, run=tmp_path / "run", settings={key: few[key] for key in few if key in known})
         logits = runs.load_model(tmp_path / "run", name)(inputs)
         assert logits.isfinite().all()
         assert name == "flip" or not torch.equal(logits, victims), name
-    assert "smart-at is for motion" in call("defend", "smart-at", "--run", run, status=2).stderr
+    for name in "smart-at", "certified-guard":
+        assert f"{name} is for motion" in call("defend", name, "--run", run, status=2).stderr
 
 
 @pytest.mark.slow

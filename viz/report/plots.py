@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from skelbbc.evaluation.records import Curve
-from skelbbc.viz.documents import CertificateDocument, EvaluationDocument
+from skelbbc.viz.documents import CertificateDocument, EvaluationDocument, ModelCertificates
 from skelbbc.viz.drawing.ticks import powers_of_ten, round_step, whole_ticks
 from skelbbc.viz.tables.phrases import percent
 from skelbbc.viz.tables.words import Unit, display_unit, radius_unit
@@ -67,11 +67,33 @@ def curves(document: EvaluationDocument) -> list[Plot]:
     return [plot for plot in plots if plot]
 
 
-def certified_accuracy(document: CertificateDocument) -> Plot | None:
-    """Certified accuracy against the radius."""
+def certified_accuracy(document: CertificateDocument) -> list[Plot]:
+    """Certified accuracy against the radius, for each way in which radii are measured, and against each guard's τ."""
+    by_norm: dict[str | None, dict[str, Curve]] = {}
+    for name, model in document["models"].items():
+        by_norm.setdefault(model["proof"]["norm"] if "proof" in model else None, {})[name] = model["curve"]
     measure, unit = radius_unit(document.get("units"))
-    found = {name: model["curve"] for name, model in document["models"].items()}
-    return _curve(found, "Certified accuracy", unit.label(f"Radius, as an {measure}"), unit.factor, counts=False)
+    labels = {None: f"Radius, as an {measure}", **{norm: f"{name} radius" for norm, name in _NORMS.items()}}
+    plots = [
+        _curve(found, "Certified accuracy", unit.label(labels.get(norm, "Radius")), unit.factor, counts=False)
+        for norm, found in by_norm.items()
+    ]
+    plots += [_trade_off(name, model) for name, model in document["models"].items()]
+    return [plot for plot in plots if plot]
+
+
+def _trade_off(name: str, model: ModelCertificates) -> Plot | None:
+    """A certified guard's clean and certified accuracy against τ, beside its victim's accuracy."""
+    if "proof" not in model or "by_tau" not in (proof := model["proof"]):
+        return None
+    rows, taus = proof["by_tau"], [row["tau"] for row in proof["by_tau"]]
+    lines: dict[str, Curve] = {
+        "Clean": {"x": taus, "y": [row["clean_accuracy"] for row in rows]},
+        f"Certified at {model['threat']}": {"x": taus, "y": [row["certified_accuracy"] for row in rows]},
+        "The victim alone, clean": {"x": [0], "y": [proof["victim_accuracy"]]},
+    }
+    plot = _curve(lines, f"{name}: clean against certified accuracy", "τ, the width of the shortlist", counts=False)
+    return plot and replace(plot, mark=(_Axis(taus[-1]).place(proof["tau"]), f"τ = {proof['tau']:g}"))
 
 
 def histogram(document: EvaluationDocument) -> Plot | None:

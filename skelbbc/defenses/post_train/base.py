@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from skelbbc.core.arrays import as_inputs
 from skelbbc.core.domain import Domain
 from skelbbc.core.errors import DataError, UsageError
-from skelbbc.core.examples import LabelledData, TensorExamples, as_examples
+from skelbbc.core.examples import Examples, LabelledData, TensorExamples, as_examples
 from skelbbc.core.metadata import using_metadata
 from skelbbc.core.models import check_logits, check_weights, device_of, predict
 from skelbbc.core.seeds import check_seed
@@ -76,6 +76,7 @@ class SmallSummary(TypedDict, total=False):
 
     steps: int
     epochs: int
+    tau: float  # of a certified guard
 
 
 S_co = TypeVar("S_co", bound=SmallSettings, covariant=True)
@@ -108,16 +109,7 @@ class WithSmallNetwork(ConfiguredDefense[S_co]):
     ) -> Self:
         """It keeps the last epoch, so `val` goes unused. With `labels` off, `train` may be the inputs alone."""
         check_seed(seed, global_generator=True)
-        if isinstance(train, Tensor | np.ndarray):
-            if self.settings.labels:
-                raise UsageError("A tensor of inputs has no labels. Give (input, label) pairs, or set labels to false.")
-            train = TensorExamples(inputs := as_inputs(train), torch.zeros(len(inputs)))
-        examples = as_examples(train)
-        if not len(examples):
-            raise DataError("There are no training examples.")
-        if not self.settings.labels:
-            examples = examples.subset(range(len(examples)))
-            examples.labels = predict(self.victim, examples, self.settings.batch_size).argmax(1)
+        examples = self._labelled(train)
         sample = next(examples.limit(_SAMPLE).batches(_SAMPLE)).to(device_of(self.victim))
         self.domain.check(sample.inputs)
         with torch.no_grad(), using_metadata(sample[:2].extras):
@@ -126,9 +118,28 @@ class WithSmallNetwork(ConfiguredDefense[S_co]):
         self.shape = sample.inputs.shape[1:]
         self.small = self._build(self.shape, logits.shape[1], seed)
         self.small.start(sample.inputs)
+        self._train(self.network, examples, seed, checkpoint)
+        self.eval()
+        return self
+
+    def _labelled(self, data: LabelledData | Tensor | NDArray[np.generic]) -> Examples:
+        """With the labels that it is to learn."""
+        if isinstance(data, Tensor | np.ndarray):
+            if self.settings.labels:
+                raise UsageError("A tensor of inputs has no labels. Give (input, label) pairs, or set labels to false.")
+            data = TensorExamples(inputs := as_inputs(data), torch.zeros(len(inputs)))
+        examples = as_examples(data)
+        if not len(examples):
+            raise DataError("There are no training examples.")
+        if not self.settings.labels:
+            examples = examples.subset(range(len(examples)))
+            examples.labels = predict(self.victim, examples, self.settings.batch_size).argmax(1)
+        return examples
+
+    def _train(self, network: nn.Module, examples: Examples, seed: int, checkpoint: Path | None) -> None:
         training = self.settings.training(len(examples))
         outcome = train_classifier(
-            self.network,
+            network,
             self.domain,
             examples,
             None,
@@ -139,8 +150,6 @@ class WithSmallNetwork(ConfiguredDefense[S_co]):
             title=f"Training {self.kind}",
         )
         self.summary = {"steps": outcome.steps, "epochs": training.epochs}
-        self.eval()
-        return self
 
     def _build(self, shape: torch.Size, classes: int, seed: int) -> SmallNetwork:
         with seeded(torch.device("cpu"), seed, 0):

@@ -97,10 +97,10 @@ class Guard(WithRobustNetwork[GuardSettings]):
         return mixed, torch.cat([victim, small], 1)
 
     def parts(self) -> dict[str, nn.Module]:
-        return {"the small network": self.network, "both branches": _Both(self.victim, self.network)}
+        return {"the small network": self.network, "both branches": BothBranches(self.victim, self.network)}
 
 
-class _Both(nn.Module):
+class BothBranches(nn.Module):
     """No softmax saturates here, so a gradient moves both branches towards one wrong class.
 
     The victim's logits are scaled down, as most of the budget must go to the robust branch.

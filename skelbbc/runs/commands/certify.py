@@ -3,18 +3,20 @@
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import cast
 
 from skelbbc.attacks.engine.attack import BATCH_SIZE
 from skelbbc.core import parallel, plugins
-from skelbbc.core.capabilities import is_certifiable
+from skelbbc.core.capabilities import has_certificate, is_certifiable
 from skelbbc.core.errors import UsageError
 from skelbbc.core.examples import Examples, check_counts
 from skelbbc.core.files import digest, locked
 from skelbbc.core.settings import with_field_names
+from skelbbc.core.threats import Threat
 from skelbbc.datasets import Store
-from skelbbc.defenses import Denoised
+from skelbbc.defenses import CertifiedGuard, Denoised
 from skelbbc.defenses.draws import deviation
 from skelbbc.evaluation import certificates
 from skelbbc.evaluation.records import CertificateSummary
@@ -42,6 +44,7 @@ def certify(
     draws: int = certificates.DRAWS,
     confidence: float = certificates.CONFIDENCE,
     eps: str | None = None,
+    norm: str = "linf",
     on: str = "test",
     limit: int | None = None,
     out: str | Path | None = None,
@@ -52,18 +55,20 @@ def certify(
 ) -> CertificateDocument:
     """Prove, for each example, a radius within which no attack changes the answer.
 
-    The proof is for a vote over noisy copies of the input. A model that is no such vote first gets a denoiser, which
-    the run keeps as a model. The same call resumes an interrupted one.
+    A certified guard's proof is deterministic. Any other is for a vote over noisy copies of the input, and a model that
+    is no such vote first gets a denoiser, which the run keeps as a model. The same call resumes an interrupted one.
 
     Args:
         run: The run, or its folder. The default is the newest under `./runs`.
-        models: The names of the models to certify. The default is the victim.
+        models: The names of the models to certify. The default is the run's certified guards. It is the victim if
+            there are none, or if `sigma` or `settings` describe a denoiser.
         sigma: The standard deviation of a new denoiser's noise, with its unit. The default is 1/6 of body height, or
             0.25 for images.
         settings: That denoiser's other settings by name, such as `epochs`.
         draws: The noisy copies for each certificate. More prove larger radii.
         confidence: The least probability that a certificate holds.
-        eps: The L∞ budget for which to give a certified accuracy. The default is 10 mm, or 8/255.
+        eps: The budget for which to give a certified accuracy. The default is 10 mm, or 8/255.
+        norm: Its norm: `linf`, or for a certified guard also `l2`.
         on: The split to measure on, `test` or `val`.
         limit: Take a class-balanced subset of this many examples.
         out: A folder for `certificates.html` and `.csv`. The default is the run.
@@ -89,11 +94,12 @@ def certify(
     with parallel.joined(pick_device(device)):
         store, given = run.shared_data(data), dict(settings or {}) | ({"sigma": sigma} if sigma else {})
         given = with_field_names(given, setting_names(Denoised))
-        budget, examples = store.domain.threat("linf", eps).eps, attack_spec.pick_examples(run, store, on, limit)
+        threat, examples = store.domain.threat(norm, eps), attack_spec.pick_examples(run, store, on, limit)
         options = JobOptions(on=on, seed=seed, batch_size=batch_size, device=device, data=data)
-        folders = [_voting(run, folder, given, options) for folder in run.models(models or (VICTIM,))]
+        chosen = run.models(models or (() if given else _guards(run)) or (VICTIM,))
+        folders = [_certifiable(run, folder, threat, given, options) for folder in chosen]
         found = {
-            folder.name: _certified(run, folder, store, examples, draws, confidence, budget, options)
+            folder.name: _certified(run, folder, store, examples, draws, confidence, threat, options)
             for folder in folders
         }
         document: CertificateDocument = {
@@ -113,12 +119,33 @@ def certify(
         return parallel.on_rank_zero(write)
 
 
-def _voting(run: Run, folder: ModelFolder, settings: SettingValues, options: JobOptions) -> ModelFolder:
+def _guards(run: Run) -> tuple[str, ...]:
+    return tuple(each.name for each in run.all_models() if each.finished and each.read()["kind"] == CertifiedGuard.kind)
+
+
+def _certifiable(
+    run: Run, folder: ModelFolder, threat: Threat, settings: SettingValues, options: JobOptions
+) -> ModelFolder:
     """The model itself if it has a certificate, or else a denoiser in front of it."""
-    if certificates.can_certify(model := load_model(run, folder.name)):
+    model = load_model(run, folder.name)
+    if has_certificate(model, threat):
+        if settings:
+            raise UsageError(f"{folder.path}: its certificate uses no noise, so --sigma and --set do not apply.")
+        return folder
+    if threat.norm != "linf":
+        raise UsageError(
+            f"{folder.path}: it has no certificate for --norm {threat.norm}. A certified guard has one for linf and "
+            "l2. Smoothing gives its accuracy for linf, and each L2 radius in certificates.csv."
+        )
+    if certificates.can_certify(model):
         if settings:
             raise UsageError(f"{folder.path}: its noise is fixed, so --sigma and --set do not apply. Omit --model.")
         return folder
+    if any(has_certificate(part, threat) for part in model.modules()):
+        raise UsageError(
+            f"{folder.path}: what goes around a certified guard can change its answer, so this model has no "
+            "certificate. Certify the guard itself, or put the guard last, as in bbc+certified-guard."
+        )
     if asks_black_box(model):
         raise UsageError(
             f"{folder.path}: a denoiser learns from gradients, and this model gives none. Add noise without one, by "
@@ -174,41 +201,47 @@ def _certified(
     examples: Examples,
     draws: int,
     confidence: float,
-    budget: float,
+    threat: Threat,
     options: JobOptions,
 ) -> CertificateRecord:
     model, domain = checked_model(run, folder, store, options.device, options.batch_size), store.domain
-    assert is_certifiable(model)
     key: CertificateKey = {
         "draws": draws,
         "confidence": confidence,
         "seed": options.seed,
         "split": options.on,
-        "budget": budget,
+        "budget": threat.eps,
         "model": digest(identity(run, folder)),
         "clips": clips_key(store, examples),
     }
+    threshold, sigma = folder.read().get("threshold"), model.sigma if is_certifiable(model) else 0.0
+    if deterministic := not is_certifiable(model):
+        key |= {"draws": 0, "confidence": 1.0, "seed": 0, "norm": threat.norm, "threshold": threshold}
     path = certificate_file(folder, key)
     checkpoint = path.with_suffix(".pt")
     with ExitStack() as held:
         parallel.on_rank_zero(lambda: held.enter_context(locked(path.parent)))
         if not parallel.on_rank_zero(path.exists):
-            found = parallel.on_rank_zero(lambda: _proved(folder, key)) or certificates.certify(
+            job = partial(
+                certificates.certify,
                 model,
                 examples,
-                draws=draws,
-                confidence=confidence,
-                seed=options.seed,
                 batch_size=options.batch_size,
                 checkpoint=checkpoint,
                 title=f"Certifying {folder.name}",
             )
+            if deterministic:
+                found = job(eps=threat.eps, norm=threat.norm, threshold=threshold)
+            else:
+                earlier = parallel.on_rank_zero(lambda: _proved(folder, key))
+                found = earlier or job(draws=draws, confidence=confidence, seed=options.seed)
             record = {
                 **key,
-                **certificates.summarize_certificates(found, examples.ids.tolist(), budget),
-                "sigma": model.sigma,
-                "sigma_text": domain.format_size(model.sigma),
-                "threat": f"L∞ {domain.format_size(budget)}",
+                **certificates.summarize_certificates(found, examples.ids.tolist(), threat.eps),
+                **({"proof": found.details} if isinstance(found, certificates.DeterministicCertificates) else {}),
+                "sigma": sigma,
+                "sigma_text": domain.format_size(sigma),
+                "threat": domain.format_threat(threat),
                 "finished": time.time(),
             }
             parallel.on_rank_zero(lambda: CERTIFICATE_FORMAT.write_json(path, record))
