@@ -246,7 +246,9 @@ def _from_bounds(
     if not examples:
         raise DataError("There are no examples to certify.")
     check_sizes(batch_size=batch_size)
-    prediction, radius, details = prove(model, examples, threat, threshold, batch_size, checkpoint, title)
+    prediction, radius, details = prove(
+        cast(nn.Module, model), examples, threat, threshold, batch_size, checkpoint, title
+    )
     linf = radius / examples[0][0].numel() ** 0.5 if threat.norm == "l2" else radius
     votes = torch.zeros_like(prediction)
     return DeterministicCertificates(examples.labels, prediction, votes, radius, radius, linf, threat, details)

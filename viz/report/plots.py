@@ -73,9 +73,9 @@ def certified_accuracy(document: CertificateDocument) -> list[Plot]:
     for name, model in document["models"].items():
         by_norm.setdefault(model["proof"]["norm"] if "proof" in model else None, {})[name] = model["curve"]
     measure, unit = radius_unit(document.get("units"))
-    labels = {None: f"Radius, as an {measure}", **{norm: f"{name} radius" for norm, name in _NORMS.items()}}
+    labels = {norm: f"{_NORMS.get(norm, norm)} radius" if norm else f"Radius, as an {measure}" for norm in by_norm}
     plots = [
-        _curve(found, "Certified accuracy", unit.label(labels.get(norm, "Radius")), unit.factor, counts=False)
+        _curve(found, "Certified accuracy", unit.label(labels[norm]), unit.factor, counts=False)
         for norm, found in by_norm.items()
     ]
     plots += [_trade_off(name, model) for name, model in document["models"].items()]

@@ -30,6 +30,7 @@ class CertifiedGuardSettings(SmallSettings):
     """
 
     updates: int = 4800
+    lr: float = 0.015
     label_smoothing: float = 0.0
     eps: str | None = None
     norm: Literal["linf", "l2"] = "linf"
