@@ -16,7 +16,7 @@ from skelbbc.core.models import accuracies_of, check_logits, device_of, freeze, 
 from skelbbc.core.progress import track
 from skelbbc.core.threats import Threat
 from skelbbc.defenses import CertifiedGuard
-from skelbbc.defenses.certified.shortlist import STEPS, shortlisted
+from skelbbc.defenses.certified.shortlist import STEPS, chosen, shortlisted
 
 _WIDEST_TAU = 3.0  # that is tried, unless twice the guard's own is more
 _MOST_TAUS = 200
@@ -108,7 +108,7 @@ def _by_tau(small: Tensor, victim: Tensor, margin: Tensor, labels: Tensor, own: 
     steps = round(STEPS * max(_WIDEST_TAU, 2 * own))
     rows: list[TauRow] = []
     for tau in sorted({own, *(step / STEPS for step in range(0, steps + 1, 1 + steps // _MOST_TAUS))}):
-        predictions = shortlisted(small, victim, width := small.new_tensor(tau)).argmax(1)
+        predictions = chosen(small, victim, width := small.new_tensor(tau))
         clean, certified = accuracies_of(predictions, labels), (predictions == labels) & (margin > float(width))
         rows.append(
             {

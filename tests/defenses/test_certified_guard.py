@@ -71,14 +71,23 @@ def test_the_largest_output_is_the_victims_choice_from_the_shortlist(tau):
     assert logits.argmax(1).tolist() == expected and logits.isfinite().all() and ((logits >= 0).sum(1) == 1).all()
 
 
-def test_a_gradient_leads_to_the_small_network_and_on_the_shortlist_to_the_victim_too():
+def test_a_gradient_leads_to_the_network_that_stands_in_the_way():
+    """Class 1 is off the shortlist where the victim prefers it, and on it where the victim does not."""
     small = torch.tensor([[2.0, 0.0], [2.0, 1.5]], requires_grad=True)
-    victim = torch.tensor([[20.0, 0.0], [20.0, 0.0]], requires_grad=True)
+    victim = torch.tensor([[0.0, 20.0], [20.0, 0.0]], requires_grad=True)
     logits = shortlisted(small, victim, torch.tensor(1.0))
     (logits[:, 1] - logits[:, 0]).sum().backward()
 
-    assert logits[0, 1] < logits[1, 1] < 0
-    assert small.grad.sign().tolist() == [[-1, 1], [-1, 1]] and victim.grad.sign().tolist() == [[0, 0], [-1, 1]]
+    assert small.grad.sign().tolist() == [[-1, 1], [0, 0]] and victim.grad.sign().tolist() == [[0, 0], [-1, 1]]
+
+
+def test_the_outputs_do_not_jump_where_the_answer_changes():
+    start, end = 2 * torch.randn(2, 2, 20, 1, 5)
+    small, victim = torch.lerp(start, end, torch.linspace(0, 1, 1000)[:, None]).flatten(1, 2)
+
+    logits = shortlisted(small, victim, torch.tensor(1.0)).view(20, 1000, 5)
+
+    assert logits.argmax(2).diff(dim=1).count_nonzero() > 10 and logits.diff(dim=1).abs().max() < 0.03
 
 
 def test_tau_is_the_smallest_that_keeps_both_accuracies():
@@ -113,7 +122,7 @@ def test_a_malicious_victim_changes_no_certified_answer_under_attack(threat):
 
 @pytest.mark.slow
 def test_with_a_threshold_a_certified_answer_is_never_rejected_either():
-    model = guard()
+    model = guard(Wrapped(lambda clips: -oracle()(clips)))  # a contrary victim makes it least confident
     threshold = float(model(CLIPS).softmax(1).amax(1).detach().quantile(0.3))
     plain, accepted = model.certified(CLIPS, THREAT), model.certified(CLIPS, THREAT, threshold)
     answers, streams = model(CLIPS).argmax(1), PerExampleGenerator.fresh(CLIPS)

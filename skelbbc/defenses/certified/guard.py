@@ -20,7 +20,7 @@ from skelbbc.core.threats import L2, Linf, Threat
 from skelbbc.defenses.certified import proofs
 from skelbbc.defenses.certified.network import BoundedNetwork
 from skelbbc.defenses.certified.settings import CertifiedGuardSettings
-from skelbbc.defenses.certified.shortlist import shortlisted, smallest_tau
+from skelbbc.defenses.certified.shortlist import chosen, shortlisted, smallest_tau
 from skelbbc.defenses.certified.training import CertifiedObjective, TrainingForm
 from skelbbc.defenses.loading import required_weight
 from skelbbc.defenses.post_train.base import WithSmallNetwork
@@ -166,8 +166,8 @@ class CertifiedGuard(WithSmallNetwork[CertifiedGuardSettings]):
         small, victim = (predict(model, val, self.settings.batch_size) for model in (self.network, self.victim))
         self.tau = smallest_tau(small, victim, val.labels, self.settings.max_loss)
         own, victims = (
-            100 * accuracies_of(logits.argmax(1), val.labels)["accuracy"]
-            for logits in (shortlisted(small, victim, self.shortlist_width.cpu()), victim)
+            100 * accuracies_of(predictions, val.labels)["accuracy"]
+            for predictions in (chosen(small, victim, self.shortlist_width.cpu()), victim.argmax(1))
         )
         log.info(
             "τ is %g. Of %d validation clips it gets %.1f%% right, and the victim %.1f%%.",

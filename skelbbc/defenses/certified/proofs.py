@@ -27,7 +27,7 @@ class Proof(NamedTuple):
 def holds(margins: Tensor, tau: float, threshold: float | None = None) -> Tensor:
     """Whether these margins leave one class on the shortlist, and its confidence at `threshold` or above."""
     alone = (margins > tau).all(1)
-    return alone if threshold is None else alone & (1 / (1 + (-margins).exp().sum(1)) >= threshold + 1e-12)
+    return alone if threshold is None else alone & (1 / (1 + (tau - margins).exp().sum(1)) >= threshold + 1e-12)
 
 
 def _parts(network: BoundedNetwork, clips: Tensor) -> tuple[Tensor, ...]:
