@@ -20,7 +20,7 @@ MIXED = "Expected all tensors to be on the same device"
 
 _PLACE = {"device": DEVICE, "is_cuda": True, "is_cpu": False}
 _SHAPE_ONLY = {"view_as", "reshape_as", "expand_as", "tensor_split", "is_same_size", "result_type"}
-_MAY_MIX = {*_SHAPE_ONLY, "copy_", "_foreach_copy_", "_has_compatible_shallow_copy_type", "_parse_to", "__deepcopy__"}
+_MAY_MIX = {*_SHAPE_ONLY, "copy_", "_foreach_copy_", "_has_compatible_shallow_copy_type", "__deepcopy__"}
 _MAY_MIX |= {"_pack_padded_sequence", "_pad_packed_sequence", "backward"}
 _NO_HOST_SCALARS = {"cat", "concat", "stack", "equal"}
 _INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}
@@ -57,12 +57,14 @@ def _names_it(device):
     return isinstance(device, int) or torch.device(device).type == "cuda"
 
 
+def _parse_to(*given, **named):
+    device, *rest = torch._C._nn._parse_to(*given, **named)
+    return DEVICE if any(map(_is_there, _tensors(given))) else device, *rest
+
+
 def _move(tensor, *given, copy=False, **named):
     """`Tensor.to`."""
-    if given and isinstance(given[0], Tensor):
-        device, dtype = DEVICE if _is_there(given[0]) else HOST, given[0].dtype
-    else:
-        device, dtype, *_ = torch._C._nn._parse_to(*given, **named)
+    device, dtype, *_ = _parse_to(*given, **named)
     if device is not None and device.type == "meta":
         return tensor.to(device, dtype)
     there = _is_there(tensor) if device is None else _names_it(device)
@@ -72,6 +74,7 @@ def _move(tensor, *given, copy=False, **named):
 
 
 _MOVES = {"to": _move, "type_as": _move, "cpu": lambda x: _move(x, HOST), "cuda": lambda x, *_: _move(x, DEVICE)}
+_MOVES["_parse_to"] = _parse_to  # for `Module.to`
 
 
 def _check_indexing(name, tensor, index, value=None, *_):
@@ -144,7 +147,7 @@ class SecondDevice(TorchFunctionMode):
             return self._attribute(function, args[0])
         if name in _MOVES:
             return _MOVES[name](*args, **kwargs)
-        if name in ("device", "_parse_to", "__set__", "untyped_storage"):
+        if name in ("device", "__set__", "untyped_storage"):
             return function(*args, **kwargs)
         tensors = _tensors((*args, *kwargs.values()))
         there = any(map(_is_there, tensors))

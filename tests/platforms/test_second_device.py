@@ -63,6 +63,7 @@ ON_THE_DEVICE = [
     "torch.tensor([1.0], device=there.device)",
     "there.copy_(here)",
     "nn.Linear(3, 2).to('cuda')(there)",
+    "nn.Linear(3, 2).to(there)(there)",
     "torch.autograd.grad(lstm(steps.requires_grad_())[0].sum(), steps)[0]",
     "pad(lstm(pack(steps, [2]))[0])[0]",
 ]
