@@ -136,9 +136,12 @@ NAMES = {
     "core.metadata": {"Extras": "Metadata", "beside": "using_metadata", "extra": "read_metadata"},
     "core.parallel": {"follow": "broadcast", "lead": "on_rank_zero", "total": "all_reduce"},
     "core.plugins": {"is_own": "is_custom"},
+    "datasets.catalog": {"Plan": "datasets.store.builder:Plan", "DataOptions": "datasets.options:DataOptions"},
+    "datasets.catalog.toolkits": {"Clip": "datasets.store.reader:Clip"},
     "datasets.download": {"TIMEOUT": "datasets.transfer:TIMEOUT"},
     "datasets.files": {"one_recording": "datasets.formats.reader:one_recording"},
     "datasets.inference": {"LONG": "datasets.catalog.spec:LONG"},
+    "datasets.load": {"named_set": "_named_set", "motion_plan": "_motion_plan"},
     "datasets.store.splits": {"VALIDATION_SHARE": "VALIDATION_FRACTION", "TEST_SHARE": "TEST_FRACTION"},
     "defenses": {"Lesson": "TrainingStep"},
     "defenses.retraining.method": {"Lesson": "TrainingStep"},
@@ -155,7 +158,7 @@ NAMES = {
     "runs": {"export_adversaries": "export_adversarial_examples"},
     "runs.commands.certify": {"FORMAT": "runs.results:CERTIFICATE_FORMAT"},
     "runs.commands.evaluate": {"own_attack": "custom_attack"},
-    "runs.commands.export_examples": {"export_adversaries": "export_adversarial_examples"},
+    "runs.commands.export_examples": {"export_adversaries": "export_adversarial_examples", "Classify": "_Classify"},
     "runs.experiments.jobs": {"unseeded": "without_seed", "turn": "model_lock", "made": "make_run"},
     "runs.experiments.reproduce.table": {"table": "tabulate"},
     "runs.experiments.spec": {
@@ -180,4 +183,27 @@ METHODS = {
     "attacks.engine.shards": {"ResultFolder": {"adversary": "adversarial_example"}},
     "core.domain": {"Domain": {"faults": "corruptions"}},
     "core.generators": {"PerExampleGenerator": {"branch": "fold_in"}},
+}
+
+_RUNNER, _FRACTION = {"campaign": "runner"}, {"share": "fraction"}
+
+# A module of today, its functions, and their renamed arguments. A call may give either name.
+ARGUMENTS = {
+    "cli.output": {"percent": _FRACTION},
+    "core.weights": {"first_of": {"faults": "mismatches"}},
+    "datasets.store.splits": {"hold_out": _FRACTION, "with_validation": _FRACTION},
+    "evaluation.breakdown": {"curves": _RUNNER},
+    "evaluation.masking.diagnostics": {"diagnose": _RUNNER},
+    "evaluation.masking.gradients": {"survey": {"subject": "evaluated"}},
+    "evaluation.rejection": {"attack_the_score": _RUNNER},
+    "evaluation.runner": {"notable": _FRACTION},
+    "evaluation.stress": dict.fromkeys(("under_corruptions", "distal_examples", "published_protocol"), _RUNNER),
+    "motion.corruptions": {"lose_joints": _FRACTION, "drop_frames": _FRACTION},
+    "runs.experiments.dry_run": {"compare_commands": {"site": "run_spec", "entries": "defenses"}},
+    "runs.experiments.jobs": {"make_run": {"site": "run_spec"}},
+    "runs.experiments.spec": {"check_defenses": {"entries": "defenses"}, "check_values": {"entries": "defenses"}},
+    "viz.drawing.colours": {"heat": {"shares": "fractions"}},
+    "viz.tables.formats": {"markdown": {"sheets": "tables"}, "latex": {"sheets": "tables"}},
+    "viz.tables.phrases": {"percent": _FRACTION},
+    "viz.tables.words": {"words": {"document": "source"}},
 }

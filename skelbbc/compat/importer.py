@@ -2,15 +2,16 @@
 
 import importlib.util
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from skelbbc.compat.aliases import METHODS, MODULES, NAMES, SPLIT
+from skelbbc.compat.aliases import ARGUMENTS, METHODS, MODULES, NAMES, SPLIT
 
 _PREFIX = "skelbbc."
-_EXTENDED = {*SPLIT, *NAMES, *METHODS, *(old.rpartition(".")[0] for old in MODULES)}
+_EXTENDED = {*SPLIT, *NAMES, *METHODS, *ARGUMENTS, *(old.rpartition(".")[0] for old in MODULES)}
 
 
 def install() -> None:
@@ -68,6 +69,8 @@ class _Extending(Loader):
         vars(module).get("__all__", []).extend(NAMES.get(self.name, ()))
         for owner, renamed in METHODS.get(self.name, {}).items():
             _alias_methods(getattr(module, owner), renamed)
+        for function, renamed in ARGUMENTS.get(self.name, {}).items():
+            vars(module)[function] = _alias_arguments(vars(module)[function], renamed)
 
     def _earlier(self, name: str) -> object:
         if today := NAMES.get(self.name, {}).get(name):
@@ -90,6 +93,15 @@ class _Extending(Loader):
 
 def _load(name: str) -> ModuleType:
     return importlib.import_module(_PREFIX + name)
+
+
+def _alias_arguments(function: Callable[..., object], renamed: Mapping[str, str]) -> Callable[..., object]:
+    @wraps(function)
+    def call(*given: object, **named: object) -> object:
+        earlier = {renamed[name]: named.pop(name) for name in renamed.keys() & named.keys()}
+        return function(*given, **named, **earlier)
+
+    return call
 
 
 def _alias_methods(owner: type, renamed: Mapping[str, str]) -> None:

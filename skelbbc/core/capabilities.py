@@ -12,6 +12,8 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeGuard, cast
 
+from skelbbc.core.annotations import parameters_of
+
 if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
@@ -60,9 +62,7 @@ class HasParts(Protocol):
 def has_parts(model: object) -> TypeIs[HasParts]:
     """Many skeleton models keep their body parts under this name, so only a method without arguments counts."""
     method = getattr(model, "parts", None)
-    return inspect.ismethod(method) and all(
-        each.default is not each.empty for each in inspect.signature(method).parameters.values()
-    )
+    return inspect.ismethod(method) and all(each.default is not each.empty for each in parameters_of(method).values())
 
 
 class HasVictim(Protocol):

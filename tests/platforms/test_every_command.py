@@ -51,6 +51,7 @@ COMMANDS = [
     f"defend guard {POST_TRAIN}",
     f"defend control {POST_TRAIN}",
     f"defend denoised {LSTM} --draws 2 --set updates=2 --set width=8",
+    f"defend certified-guard {LSTM} --set updates=2 --set width=8",
     f"defend bbc {LSTM} {BBC}",
     f"defend bbc-trades {LSTM} {HEADS} --steps 1",
     f"defend bbc-ccat {LSTM} {HEADS} --steps 1",

@@ -1,5 +1,7 @@
 """What earlier releases stored still opens, and what they offered still works."""
 
+import importlib
+import inspect
 import json
 import shutil
 from pathlib import Path
@@ -14,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from skelbbc import runs
 from skelbbc.attacks.engine import shards
+from skelbbc.compat import aliases
 from skelbbc.core import checkpoint
 from skelbbc.datasets import Store
 from skelbbc.datasets.store import reader as store
@@ -97,6 +100,23 @@ def test_no_public_name_argument_or_flag_is_lost():
     promised = public_interface.read(HERE / "public_interface.txt")
     assert {"skelbbc attack smart", "skelbbc.runs.train", "skelbbc.defenses.BBC.fit"} <= set(promised)
     assert list(public_interface.broken(promised, public_interface.current(promised))) == []
+
+
+def test_every_alias_leads_to_something():
+    for place, names in aliases.NAMES.items():
+        assert all(hasattr(importlib.import_module(f"skelbbc.{place}"), name) for name in names), place
+    for place, functions in aliases.ARGUMENTS.items():
+        for name, renamed in functions.items():
+            parameters = inspect.signature(getattr(importlib.import_module(f"skelbbc.{place}"), name)).parameters
+            assert parameters.keys() & {*renamed, *renamed.values()} == set(renamed.values()), name
+
+
+def test_a_renamed_argument_takes_either_name_but_not_both():
+    notable = importlib.import_module("skelbbc.evaluation.suites").notable
+    assert (notable(50, 100, share=0.1), notable(50, 100, share=0.9)) == (True, False)
+    assert not notable(50, 100, fraction=0.9)
+    with pytest.raises(TypeError, match="multiple values"):
+        notable(50, 100, share=0.1, fraction=0.9)
 
 
 @pytest.mark.parametrize(
