@@ -30,6 +30,7 @@ PARTS = {
     ),
     "bbc": Part("bbc.py", "", "--size small full --persons 2", "--size tiny --persons 1 --repeats 1"),
     "attacks": Part("attacks.py", *["synthetic smart basar --limit 32 --steps 300"] * 2, "--limit 8 --steps 100"),
+    "evaluation": Part("evaluation.py", *["synthetic --limit 200"] * 2, "--limit 100 --shorten 5"),
     "throughput": Part(
         "throughput.py", "--batch-size 10 --steps 3", "--batch-size 32 256", "--size small --batch-size 10 --steps 3"
     ),

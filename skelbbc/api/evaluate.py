@@ -58,7 +58,7 @@ def evaluate(
         norm: The norm of that budget: `"linf"`, which is the default, `"l2"`, `"l1"` or `"l0"`.
         threat: A threat model such as `Linf("5mm")`, in place of `eps` and `norm`.
         layout: The order of the axes that your model takes, such as `"NCTVM"`. Arrays may be in it too.
-        suite: The attacks: `"quick"`, `"standard"`, `"paper"`, or a `Suite`.
+        suite: The attacks: `"quick"`, `"standard"`, `"thorough"`, `"paper"`, or a `Suite`.
         train: Examples for the attacks that start from, or imitate, other examples.
         val: Examples on which the threshold for rejection is set. Without them, rejection is not measured.
         surrogate: Another model to take gradients from. A defence is always attacked through its victim too.

@@ -53,9 +53,9 @@ def _show(document: "EvaluationDocument", form: str | None) -> None:
 @options.models
 @click.option(
     "--suite",
-    type=click.Choice(["quick", "standard", "paper"]),
+    type=click.Choice(["quick", "standard", "thorough", "paper"]),
     default="standard",
-    help="paper is standard, with the published attacks beside it.  [default: standard]",
+    help="thorough attacks every example in full. paper adds the published attacks to standard.  [default: standard]",
 )
 @click.option(
     "--eps", metavar="SIZE", help="The budget, such as 5mm.  [default: 10mm; 2-D: 0.6% of height; images: 8/255]"

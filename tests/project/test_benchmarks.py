@@ -30,6 +30,7 @@ SMALLEST = {
         "| tiny stgcn | two slots",
     ),
     "attacks": ("--limit 16 --steps 2 --epochs 1", "in the model"),
+    "evaluation": ("--limit 2 --shorten 100 --epochs 1 --survivors", "| tiny stgcn, synthetic clips | 2 |"),
     "throughput": ("--size tiny --batch-size 2 --steps 1", "| CIASA | tiny stgcn | 2 |"),
     "loaders": ("--files 4 --repeats 1", "| Reading 32 shuffled clips |"),
 }

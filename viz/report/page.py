@@ -130,7 +130,8 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters |= {
-        each.__name__: each for each in (phrases.percent, phrases.span, phrases.rounded, phrases.alarms)
+        each.__name__: each
+        for each in (phrases.percent, phrases.span, phrases.rounded, phrases.alarms, phrases.effort_notes)
     }
     templates.filters |= {"across": _across, "thousands": "{:,}".format}
     templates.filters |= {"certificate_summary": certificates.summary, "certified_accuracy": plots.certified_accuracy}

@@ -58,7 +58,8 @@ def evaluate(
     Stored results are reused, so the same call resumes an interrupted one.
 
     Args:
-        suite: `quick`, `standard`, or `paper`, which adds the published attacks.
+        suite: `quick`; `standard`; `thorough`, which attacks every example in full; or `paper`, which adds the
+            published attacks to `standard`.
         run: The run, or its folder. The default is the newest under `./runs`.
         models: The names of the models to evaluate. The default is all.
         eps: The budget with its unit, such as `5mm`. The default is 10 mm, 0.6% of body height in 2-D, or 8/255.
