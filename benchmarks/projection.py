@@ -57,7 +57,7 @@ SIZES = {
 }
 _DOMAINS = {"motion": workloads.DOMAIN, "image": ImageDomain()}
 _FEW, _EPOCHS = 32, 4  # a stand-in's examples, and its training
-_GRADIENT = "fast", "gradient"
+GRADIENT = "fast", "gradient"
 _SUITE = replace(SUITES["thorough"], stress=False, details=False)  # as `reproduce` runs it, if it drops nothing
 
 
@@ -103,7 +103,7 @@ def trained(entry: Entry, model: nn.Module, recipe: Recipe, data: str) -> tuple[
         if values.get("procedure") == "authors" and values["iterations"] is None:  # it grows with the data
             epochs, values = values.get("head_epochs", BBCSettings.head_epochs), values | {"head_epochs": 1}
             defense, passes = counted(lambda: kinds.build_defense(stage, model, domain, values).fit(few))
-            return defense, _times(passes, epochs * SIZES[data].train / _FEW)
+            return defense, times(passes, epochs * SIZES[data].train / _FEW)
         defense = kinds.build_defense(stage, model, domain, values)
         return counted(lambda: defense.fit(_unlabelled(few.inputs.repeat_interleave(8, 0))))
     values = kinds.retraining_values(stage, domain, {"augment": False}, settings)
@@ -111,18 +111,18 @@ def trained(entry: Entry, model: nn.Module, recipe: Recipe, data: str) -> tuple[
     return counted(lambda: kinds.build_method(stage, domain, values).fit(model, few, brief))
 
 
-def _repeats(entry: Entry, epochs: int, data: str) -> float:
+def repeats(entry: Entry, epochs: int, data: str) -> float:
     """How many times the passes of `trained` a stage takes on `data`, if the victim has these `epochs`."""
     if issubclass(stage := kinds.find(entry.text), Defense):
         return 1
     return stage.training.get("epochs", epochs) * SIZES[data].train / (_EPOCHS * _FEW)
 
 
-def _stand_in(kind: str) -> StandIn:
+def stand_in(kind: str) -> StandIn:
     return StandIn(_few(kind).inputs[0].numel())
 
 
-def _times(passes: Passes, factor: float) -> Passes:
+def times(passes: Passes, factor: float) -> Passes:
     return Passes({name: round(count * factor) for name, count in passes.items()})
 
 
@@ -135,7 +135,7 @@ class Ledger:
 
     def training(self, recipe: Recipe, row: Row, data: str, epochs: int) -> tuple[nn.Module, dict[Any, Passes]]:
         """The row's model, and the passes of the victim and of each stage."""
-        model: nn.Module = _stand_in(kind := DATASETS[data].kind)
+        model: nn.Module = stand_in(kind := DATASETS[data].kind)
         key: tuple[Any, ...] = (data, epochs)
         spent = {key: Passes({("plain", "training"): epochs * SIZES[data].train})}
         for entry in row.stages:
@@ -143,7 +143,7 @@ class Ledger:
             if (shared := (data, *key[2:])) not in self.stages:
                 self.stages[shared] = trained(entry, model, recipe, data)
             model, passes = self.stages[shared]
-            spent[key] = _times(passes, _repeats(entry, epochs, data))
+            spent[key] = times(passes, repeats(entry, epochs, data))
         return model, spent
 
     def attacking(self, model: nn.Module, titles: list[str], data: str) -> tuple[Passes, Passes]:
@@ -156,8 +156,8 @@ class Ledger:
         worst = sum(
             (self._evaluated(each.threat, kind) for each in columns if each.threat), self._evaluated(None, kind)
         )
-        averaged = Passes({_GRADIENT: worst[_GRADIENT] * (_SUITE.eot - 1) * is_randomized(model)})
-        return _times(published, draws), _times(worst + averaged, draws)
+        averaged = Passes({GRADIENT: worst[GRADIENT] * (_SUITE.eot - 1) * is_randomized(model)})
+        return times(published, draws), times(worst + averaged, draws)
 
     def _attacked(self, attack: Attack, kind: str) -> Passes:
         """An attack on labels would find no start on a stand-in, so it is charged all its queries."""
@@ -166,13 +166,13 @@ class Ledger:
         few, key = _few(kind), (kind, str(attack.describe()))
         if key not in self.attacks:
             _, self.attacks[key] = counted(
-                lambda: attack(_stand_in(kind), few.inputs[:1], few.labels[:1], references=few)
+                lambda: attack(stand_in(kind), few.inputs[:1], few.labels[:1], references=few)
             )
         return self.attacks[key]
 
     def _evaluated(self, threat: Threat | None, kind: str) -> Passes:
         if (key := (kind, str(threat))) not in self.attacks:
-            job = partial(skelbbc.evaluate, _stand_in(kind), _few(kind).subset([0]), _DOMAINS[kind])
+            job = partial(skelbbc.evaluate, stand_in(kind), _few(kind).subset([0]), _DOMAINS[kind])
             _, self.attacks[key] = counted(lambda: job(threat=threat, suite=_SUITE))
         return self.attacks[key]
 
@@ -192,13 +192,13 @@ def hours(recipe: Recipe, ledger: Ledger, options: argparse.Namespace) -> list[f
                     model, stages = ledger.training(recipe, row, data, epochs)
                     models |= stages
                     each = ledger.attacking(model, recipe.columns(data, network), data)
-                    spent += [(place, _times(passes, tested)) for place, passes in enumerate(each, 1)]
+                    spent += [(place, times(passes, tested)) for place, passes in enumerate(each, 1)]
             for place, passes in [*spent, *((0, passes) for passes in models.values())]:
                 seconds[place] += sum(count * prices[name] for name, count in passes.items())
     return [each / 3600 for each in seconds]
 
 
-def _rounded(value: float) -> str:
+def rounded(value: float) -> str:
     return f"{round(value, 1 - math.floor(math.log10(value))):,.12g}" if value else "0"
 
 
@@ -222,7 +222,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with fast_path(compile=not options.no_compile):
             for name in options.tables or RECIPES:
-                print(f"| `{name}` | {' | '.join(map(_rounded, hours(RECIPES[name], ledger, options)))} |", flush=True)
+                print(f"| `{name}` | {' | '.join(map(rounded, hours(RECIPES[name], ledger, options)))} |", flush=True)
     finally:
         logging.disable(logging.NOTSET)
 

@@ -90,7 +90,7 @@ def test_the_projection_counts_the_chains_of_bbc(script, sharing, chains):
     sizes = "iterations=2,heads=3,batch_size=4,negative_steps=2,adversary_steps=5,sghmc_steps=1"
     (entry,) = parse_entries([f"bbc,{sizes}{sharing}"])
 
-    _, passes = projection.trained(entry, projection._stand_in("motion"), RECIPES["motion"], "NTU60")
+    _, passes = projection.trained(entry, projection.stand_in("motion"), RECIPES["motion"], "NTU60")
 
     assert passes["fast", "gradient"] == 2 * chains * (2 + 5)
 
@@ -99,7 +99,7 @@ def test_the_projection_counts_the_authors_epochs_over_the_whole_dataset(script)
     projection = script("projection")
     (entry,) = parse_entries(["bbc,recipe=authors,heads=2,negative_steps=1,adversary_steps=2"])
 
-    _, passes = projection.trained(entry, projection._stand_in("motion"), RECIPES["motion"], "NTU60")
+    _, passes = projection.trained(entry, projection.stand_in("motion"), RECIPES["motion"], "NTU60")
 
     assert passes["fast", "gradient"] == 20 * 2 * 40_091 * (1 + 2)
 
