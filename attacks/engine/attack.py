@@ -4,7 +4,6 @@ import inspect
 import sys
 from abc import ABCMeta
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -13,10 +12,11 @@ from typing import TYPE_CHECKING, ClassVar, Self, cast
 import numpy as np
 from torch import nn
 
-from skelbbc.attacks.engine.folded_check import forms_agree, is_folded
+from skelbbc.attacks.engine.forms import Forms, queried_form
 from skelbbc.attacks.engine.goals import Goal
+from skelbbc.attacks.engine.precision_note import PrecisionNote
 from skelbbc.attacks.engine.result import AttackResult
-from skelbbc.attacks.engine.rule import Access, Rule
+from skelbbc.attacks.engine.rule import Rule
 from skelbbc.attacks.engine.search import Search, Setup
 from skelbbc.core.adapters import Model, arranged_examples, as_classifier, explaining_failures
 from skelbbc.core.annotations import parameters_of
@@ -28,7 +28,7 @@ from skelbbc.core.errors import DataError, UsageError, choose, is_out_of_memory
 from skelbbc.core.examples import Examples, LabelledData, TensorExamples, check_counts
 from skelbbc.core.layout import checked_layout, to_layout
 from skelbbc.core.metadata import Metadata
-from skelbbc.core.models import device_of, fast_path, freeze
+from skelbbc.core.models import device_of, freeze
 from skelbbc.core.progress import log, track
 from skelbbc.core.seeds import check_seed
 from skelbbc.core.settings import changed, values_of
@@ -199,19 +199,20 @@ class Attack(Rule, metaclass=_TakesBudget):
         goal: Goal | None = None,
         checkpoint: Path | None = None,
         title: str = "Attacking",
+        precision: PrecisionNote | None = None,
     ) -> None:
         """Pass each batch's result to `deliver`, so that memory does not grow with the number of examples.
 
         `checkpoint` keeps the batch in progress. To resume, call again with the examples that were not delivered.
-        When memory runs out, the batch is halved.
+        When memory runs out, the batch is halved. `precision` keeps the job's choice between float32 and bfloat16.
         """
         self.require(self.domain)
         check_counts(batch_size=batch_size)
         check_seed(seed)
         if goal is not None and not isinstance(goal, Goal):
             raise UsageError(f"A goal must be such as Target(3) or ConfidentError(), not {goal!r}.")
-        with nullcontext() if self.access is Access.GRADIENTS else fast_path(bfloat16=False):
-            queried, target_model = freeze(model if surrogate is None else surrogate), freeze(model, fold=False)
+        forms = Forms(model if surrogate is None else surrogate, precision or PrecisionNote(), title)
+        queried, target_model = queried_form(forms.model), freeze(model, fold=False)
         setup = Setup(self, target_model, queried, surrogate is not None, goal or self.goal, references, seed)
         device, saver = device_of(model), Checkpoint(checkpoint)
         saved, start = saver.load(), 0
@@ -220,7 +221,8 @@ class Attack(Rule, metaclass=_TakesBudget):
 
         def attempt(rows: np.ndarray) -> bool:
             """False if the fast form misled the search, and so nothing was delivered."""
-            batch = examples.batch(rows).to(device)
+            nonlocal setup
+            setup = forms.prepare(setup, batch := examples.batch(rows).to(device))
             search = Search(setup, batch, examples.ids[rows])
             if saved:
                 search.restore(saved)
@@ -231,7 +233,7 @@ class Attack(Rule, metaclass=_TakesBudget):
 
             with saver.catching_signals():
                 result = search.run(after_step)
-                if is_folded(setup) and not forms_agree(search):
+                if not forms.confirm(search):
                     return False
                 deliver(result)
             return True
@@ -243,8 +245,7 @@ class Attack(Rule, metaclass=_TakesBudget):
                     if attempt(np.arange(start, start + count)):
                         start += count
                     else:
-                        log.warning("%s: the model's folded() form gives other outputs, so it is not used.", title)
-                        setup = replace(setup, surrogate=target_model)
+                        setup = forms.fall_back(setup)
                 except (MemoryError, RuntimeError) as error:
                     if count == 1 or not is_out_of_memory(error):
                         raise

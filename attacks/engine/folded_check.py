@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from skelbbc.attacks.engine.rule import Access
 from skelbbc.attacks.engine.search import Answer, Search, Setup
 from skelbbc.core.capabilities import can_fold
 from skelbbc.core.freezing import fast_path_settings
@@ -22,18 +21,19 @@ def is_folded(setup: Setup) -> bool:
 
 
 @torch.no_grad()
-def forms_agree(search: Search) -> bool:
+def forms_agree(search: Search, coarse: bool = False) -> bool:
     """The answers that the search has had anyway are compared first, so that the check costs no query. Where those
-    differ, as they may by a close vote or by noise, both forms are asked again, for smooth values and equal draws."""
+    differ, as they may by a close vote or by noise, both forms are asked again, for smooth values and equal draws.
+    `coarse` says that the answers were in bfloat16."""
     if not search.last_answers:
         return True
     setup, last = search.setup, Answer(*map(torch.cat, zip(*search.last_answers, strict=True)))
     device = last.points.device
-    coarse = fast_path_settings().bfloat16 and setup.rule.access is Access.GRADIENTS
 
     def logits(model: nn.Module) -> Tensor:
-        with torch.random.fork_rng([device] * (device.type == "cuda")):
-            return call(model, last.points, PerExampleGenerator(last.keys))
+        taken = coarse and model is setup.surrogate  # only a pass that takes a gradient is in bfloat16
+        with torch.random.fork_rng([device] * (device.type == "cuda")), torch.set_grad_enabled(taken):
+            return call(model, last.points.detach().requires_grad_(taken), PerExampleGenerator(last.keys)).detach()
 
     def close(real: Tensor, fast: Tensor) -> bool:
         real, fast = (each.float().nan_to_num(0, 0, 0) for each in (real, fast))

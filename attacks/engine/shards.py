@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from skelbbc.attacks.engine.precision_note import PrecisionNote
 from skelbbc.attacks.engine.result import AttackResult
 from skelbbc.core.errors import DataError
 from skelbbc.core.files import Format, digest
@@ -39,6 +40,7 @@ class ResultFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.record = path, path / "attack.json"
+        self.precision = PrecisionNote(path)
 
     @classmethod
     def keyed(cls, parent: Path, name: str, key: Mapping[str, object]) -> "ResultFolder":
@@ -46,7 +48,8 @@ class ResultFolder:
         return cls(parent / f"{name}-{digest(key)}")
 
     def finish(self, record: Mapping[str, object]) -> None:
-        FORMAT.write_json(self.record, {**record, "finished": time.time()})
+        noted = {"precision": precision} if (precision := self.precision.read()) else {}
+        FORMAT.write_json(self.record, {**record, **noted, "finished": time.time()})
 
     def read_record(self) -> dict[str, Any]:
         return FORMAT.read_json(self.record, required=("attack", "finished"), advice=_ADVICE)

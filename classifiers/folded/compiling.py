@@ -20,16 +20,16 @@ class Compiler:
 
     def __init__(self) -> None:
         self.enabled = fast_path_settings().compile
-        self._compiled: dict[torch.Size, Callable[[Tensor], Tensor]] = {}
+        self._compiled: dict[object, Callable[[Tensor], Tensor]] = {}
 
     def run(self, body: nn.Module, inputs: Tensor) -> Tensor:
         if not (inputs.is_cuda and self.enabled and inputs.requires_grad and torch.is_grad_enabled()):
             return torch.as_tensor(body(inputs))
-        if (shape := inputs.shape[1:]) not in self._compiled:
-            self._compiled[shape] = body if repr(body) in _failed else compiled(body, inputs)
-            if self._compiled[shape] is body:
+        if (kind := (inputs.shape[1:], inputs.dtype)) not in self._compiled:
+            self._compiled[kind] = body if repr(body) in _failed else compiled(body, inputs)
+            if self._compiled[kind] is body:
                 _failed.add(repr(body))
-        return self._compiled[shape](inputs)
+        return self._compiled[kind](inputs)
 
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_compiled": {}}

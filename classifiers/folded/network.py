@@ -1,7 +1,6 @@
 """What the folded backbones share: how sequences are fed to their layers, and the skipping of absent persons."""
 
 from collections.abc import Iterable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +10,7 @@ from skelbbc.classifiers.folded.layers import Constants, Layers, Map, merged, sc
 from skelbbc.classifiers.folded.products import Routine, run_by
 from skelbbc.classifiers.folded.routines import fastest_routine, is_ordinary
 from skelbbc.classifiers.layers import GraphNetwork, check_slots
+from skelbbc.core.bfloat16 import Bfloat16Switch
 from skelbbc.core.freezing import fast_path_settings
 from skelbbc.core.mask_cache import rows_where
 from skelbbc.motion.kinematics import presence
@@ -31,18 +31,18 @@ class Folded(Constants):
         self.to(head.weight.dtype)
         if fast_path_settings().bfloat16:
             self.body.bfloat16()
-        self.compiler = Compiler()
+        self.compiler, self.switch = Compiler(), Bfloat16Switch()
 
     def run(self, sequences: Tensor) -> Tensor:
-        inputs = sequences.to(next(self.body.buffers()).dtype)
+        body = self.switch.copy_of(self.body, sequences.device) if self.switch.applies(sequences) else self.body
+        inputs = sequences.to(next(body.buffers()).dtype)
         if inputs.is_cuda:
-            features = self.compiler.run(self.body, inputs)
+            features = self.compiler.run(body, inputs)
         else:
             routine = (self.routine or fastest_routine(self.compiler.enabled)) if is_ordinary(inputs) else None
             chunk = self.chunk * (_LONGER if routine == "kernels" else 1)
-            parts = min(len(inputs), 1 + inputs.shape[:3].numel() // chunk)
-            body = self.body if routine is None else partial(run_by, routine, self.body)
-            features = torch.cat([body(part) for part in inputs.tensor_split(parts)])
+            parts = inputs.tensor_split(min(len(inputs), 1 + inputs.shape[:3].numel() // chunk))
+            features = torch.cat([body(part) if routine is None else run_by(routine, body, part) for part in parts])
         return features.to(sequences.dtype)
 
     def forward_head(self, features: Tensor) -> Tensor:

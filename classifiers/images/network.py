@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from skelbbc.classifiers.folded.compiling import Compiler
+from skelbbc.core.bfloat16 import Bfloat16Switch
 from skelbbc.core.models import fast_path_settings
 from skelbbc.image.layers import Normalise, fold
 
@@ -39,7 +40,8 @@ class _FoldedBody(nn.Module):
     def __init__(self, plain: nn.Module) -> None:
         super().__init__()
         self.layers = fold(plain).bfloat16() if fast_path_settings().bfloat16 else fold(plain)
-        self.compiler = Compiler()
+        self.compiler, self.switch = Compiler(), Bfloat16Switch()
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.compiler.run(self.layers, images.to(next(self.layers.parameters()).dtype)).to(images.dtype)
+        layers = self.switch.copy_of(self.layers, images.device) if self.switch.applies(images) else self.layers
+        return self.compiler.run(layers, images.to(next(layers.parameters()).dtype)).to(images.dtype)

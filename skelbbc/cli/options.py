@@ -135,8 +135,12 @@ def custom_code(command: F) -> F:
 
 def fast_path(command: F) -> F:
     flags = (
-        click.option("--bfloat16", is_flag=True, help="Take a built-in victim's gradients in bfloat16, for a GPU."),
-        click.option("--compile/--no-compile", default=True, help="Compile it on a GPU.  [default: on]"),
+        click.option(
+            "--bfloat16/--no-bfloat16",
+            default=None,
+            help="Take the victim's gradients in bfloat16.  [default: on a CPU where that is faster and as good]",
+        ),
+        click.option("--compile/--no-compile", default=True, help="Run it by compiled kernels.  [default: on]"),
         click.option("--fast/--no-fast", default=True, help="Run the frozen victim in its folded form.  [default: on]"),
     )
     for flag in flags:
@@ -153,7 +157,7 @@ class RunFlags:
     allow_code: bool = False
     fast: bool = True
     compile: bool = True
-    bfloat16: bool = False
+    bfloat16: bool | None = None
 
     def fast_path(self) -> AbstractContextManager[None]:
         from skelbbc.core import models

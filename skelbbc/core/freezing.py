@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass, replace
-from typing import Literal, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 import torch
@@ -23,8 +23,8 @@ class FastPath:
     """How `freeze` treats the models that have a `folded()` form. Verdicts never come from that form."""
 
     enabled: bool = True
-    compile: bool = True  # on CUDA
-    bfloat16: bool = False
+    compile: bool = True  # with torch.compile on CUDA; on a CPU, whether the kernels may be built and used
+    bfloat16: bool | None = None  # None leaves it to a measurement, which each attack and training job makes
 
 
 _fast_path: ContextVar[FastPath | None] = ContextVar("fast_path", default=None)
@@ -35,12 +35,13 @@ def fast_path_settings() -> FastPath:
 
 
 @contextmanager
-def fast_path(**settings: bool) -> Iterator[None]:
+def fast_path(**settings: bool | None) -> Iterator[None]:
     """Change some of `FastPath`'s settings within the block. The others keep the values of the enclosing block.
 
     Args:
-        **settings: `enabled`, whether to use folded forms at all; `compile`, whether to compile them on CUDA; and
-            `bfloat16`, whether they compute in that type.
+        **settings: `enabled`, whether to use faster forms at all; `compile`, whether they may use compiled code; and
+            `bfloat16`, whether they compute in that type. With its default, `None`, `freeze` gives float32, and
+            attacks and training take their gradients in bfloat16 on a CPU where that is faster and as good.
 
     Example:
         >>> with fast_path(bfloat16=True), fast_path(compile=False):
@@ -50,9 +51,12 @@ def fast_path(**settings: bool) -> Iterator[None]:
     outer = fast_path_settings()
     for name, value in settings.items():
         choose("fast path setting", name, asdict(outer))
+        if value is None and name == "bfloat16":
+            continue
         if not isinstance(value, int | np.bool_) or value not in (True, False):
             raise UsageError(f"The fast path setting {name} must be True or False, not {value!r}.")
-    token = _fast_path.set(replace(outer, **{name: bool(value) for name, value in settings.items()}))
+    changes: dict[str, Any] = {name: None if value is None else bool(value) for name, value in settings.items()}
+    token = _fast_path.set(replace(outer, **changes))
     try:
         yield
     finally:

@@ -14,6 +14,7 @@ from skelbbc.attacks.engine.attack import BATCH_SIZE
 from skelbbc.core import parallel
 from skelbbc.core.examples import Examples
 from skelbbc.core.files import locked
+from skelbbc.core.freezing import fast_path_settings
 from skelbbc.core.progress import log
 from skelbbc.evaluation.progress import Tally
 from skelbbc.evaluation.recheck import still_holds
@@ -51,16 +52,18 @@ def complete(
     """
 
     def files() -> list[Path]:
-        return [results.record, *results.shards, *results.path.glob("checkpoint*.pt")]
+        return [results.record, *results.shards, *results.path.glob("checkpoint*.pt"), *results.precision.files()]
 
     def begin() -> np.ndarray:
-        stale = not force and not still_holds(results, model, examples, seed, batch_size)
+        rounded = fast_path_settings().bfloat16 is False and results.precision.used_bfloat16()
+        stale = not force and (rounded or not still_holds(results, model, examples, seed, batch_size))
         if not force and not stale and results.record.exists() and (done := np.isin(examples.ids, results.ids())).all():
             return done
         held.enter_context(locked(results.path))
         if stale:
             aside = results.path.parent / "stale" / f"{results.path.name}-{time.time_ns()}"
-            log.warning("%s: the model now answers otherwise than in the stored results, which go to %s.", title, aside)
+            cause = "bfloat16 was used for" if rounded else "the model now answers otherwise than in"
+            log.warning("%s: %s the stored results, which go to %s.", title, cause, aside)
             aside.mkdir(parents=True)
             for file in filter(Path.exists, files()):
                 file.rename(aside / file.name)
@@ -98,6 +101,7 @@ def complete(
                 goal=goal,
                 checkpoint=checkpoint,
                 title=title,
+                precision=results.precision,
             )
         parallel.wait()
         return parallel.on_rank_zero(finish)

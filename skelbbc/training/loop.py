@@ -46,6 +46,7 @@ class Objective(ABC):
 
     recovers = False  # whether `recover` can succeed
     restarts = False  # whether it then goes on from its first state, and not from the last good one
+    precision = torch.float32  # of its passes
 
     def __init__(self) -> None:
         self.state: dict[str, Tensor] = {}
@@ -214,7 +215,8 @@ def fit(
         }
 
     def resumable() -> dict[str, object]:
-        return {**state(), "way_back": rollback.for_checkpoint() if objective.recovers else {}}
+        mixed = device.type == "cpu" and objective.precision is torch.bfloat16
+        return {**state(), "way_back": rollback.for_checkpoint() if objective.recovers else {}, "cpu_bfloat16": mixed}
 
     def restore(saved: TrainingState) -> None:
         nonlocal done, best

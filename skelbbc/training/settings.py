@@ -31,7 +31,8 @@ class TrainingSettings:
         class_weights: `"none"`, `"balanced"`, or a number for each class, such as `"1,5"`.
         select: The validation metric that chooses the epoch: `"balanced"` accuracy, or plain `"accuracy"`. `"last"`
             keeps the last epoch.
-        precision: `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is mixed precision on CUDA, and else float32.
+        precision: `"float32"`, `"bfloat16"` or `"float16"`. `"auto"` is mixed precision on CUDA, and on a CPU where
+            bfloat16 is measured to be faster and gives the same gradient. Elsewhere it is float32.
         augment: Whether to augment the training examples.
         augmentation: Which of the domain's kinds of augmentation to use.
 

@@ -17,6 +17,7 @@ from skelbbc.core.metadata import using_metadata
 from skelbbc.core.models import accuracies, device_of
 from skelbbc.training.divergence import lower_rate_advice
 from skelbbc.training.loop import Objective, Outcome, Schedule, Update, fit, seeded
+from skelbbc.training.precision import training_precision
 from skelbbc.training.settings import TrainingSettings
 
 
@@ -123,7 +124,8 @@ def train_classifier(
         )
     held_out = None if val is None or settings.select == "last" else as_examples(val)
     size = max(1, min(settings.batch_size * settings.accumulate, len(examples)))
-    per_epoch, precision = math.ceil(len(examples) / size), settings.dtype_on(device)
+    per_epoch = math.ceil(len(examples) / size)
+    precision = training_precision(settings, model, examples, settings.epochs * per_epoch, checkpoint, title)
     return fit(
         model,
         examples,

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from skelbbc.attacks import Attack
-from skelbbc.core.capabilities import can_reset
+from skelbbc.core.bfloat16 import is_faster_in_bfloat16, set_bfloat16, switches_of
+from skelbbc.core.capabilities import can_fold, can_reset
 from skelbbc.core.defense import check_module
 from skelbbc.core.domain import Domain, check_domain
 from skelbbc.core.errors import DataError
@@ -20,10 +21,11 @@ from skelbbc.core.examples import Batch, LabelledData, as_examples
 from skelbbc.core.generators import PerExampleGenerator
 from skelbbc.core.json_types import JsonScalar
 from skelbbc.core.metadata import using_metadata
-from skelbbc.core.models import device_of, freeze
+from skelbbc.core.models import device_of, fast_path, freeze
 from skelbbc.core.recurrent import compact_weights
 from skelbbc.core.seeds import check_seed
 from skelbbc.core.settings import changed, validate
+from skelbbc.core.trial import Trial
 from skelbbc.defenses.base import changed_settings
 from skelbbc.training import Outcome, TrainingSettings, train_classifier
 from skelbbc.training.divergence import RUN_STAYS_USABLE
@@ -89,6 +91,19 @@ class TrainingStep:
         """A copy of the model in eval mode."""
         return freeze(self.model, fold=False)
 
+    def fast(self) -> nn.Module:
+        """`frozen` as it is now, folded if it is a built-in backbone. On a GPU each fold would be compiled anew."""
+        if not (self.inputs.is_cpu and can_fold(self.model)):
+            return self.frozen
+        with fast_path(bfloat16=False):
+            folded = freeze(vars(self).get("frozen", self.model))  # a method may have changed that copy's weights
+        if not switches_of(folded):  # a custom fold, which nothing here would check
+            return self.frozen
+        if self.objective.precision == torch.bfloat16:
+            trial = Trial.within(self.objective.domain, self.batch, gradients=True)
+            set_bfloat16(folded, is_faster_in_bfloat16(folded, trial))
+        return folded
+
     def logits(self, inputs: Tensor, model: Forward | None = None) -> Tensor:
         """In train mode, and in the run's precision."""
         with self.objective.mixed(inputs.device):
@@ -105,7 +120,7 @@ class TrainingStep:
         """The inputs, with the rows from `start` on made adversarial. The target is the frozen model, or `model`."""
         batch = self.batch[start:]
         with using_metadata(batch.extras):
-            target = self.frozen if model is None else model
+            target = self.fast() if model is None else model
             adversarial = attack.perturb(target, batch.inputs, batch.labels, PerExampleGenerator.fresh(batch.inputs))
         return torch.cat([self.inputs[:start], adversarial])
 

@@ -38,7 +38,7 @@ class TRADES(Adversarial):
         return self.pgd(Nudged, gain=lambda logits: divergence(reference, logits.double()))
 
     def adversaries(self, lesson: TrainingStep, model: Forward | None = None) -> Tensor:
-        model = lesson.frozen if model is None else model
+        model = lesson.fast() if model is None else model
         return lesson.attack(self.attack(model(lesson.inputs)), model)
 
     def loss(self, lesson: TrainingStep) -> Tensor:

@@ -24,7 +24,11 @@ def flags(values: Mapping[str, object]) -> list[str]:
     """The words for those of the `values` that differ from the defaults, and for the fast path that is in force."""
     path = fast_path_settings()
     given = {key: value for key, value in values.items() if value not in (None, _DEFAULT_FLAGS.get(key))}
-    switches = {"enabled": "--no-fast", "compile": "--no-compile", "bfloat16": "--bfloat16"}
+    switches = {
+        "enabled": "--no-fast",
+        "compile": "--no-compile",
+        "bfloat16": f"--{'no-' * (not path.bfloat16)}bfloat16",
+    }
     changed = [flag for name, flag in switches.items() if getattr(path, name) != getattr(FastPath(), name)]
     return [word for key, value in given.items() for word in (f"--{key}", str(value))] + changed
 

@@ -10,7 +10,7 @@ from torch import nn
 from skelbbc.core import parallel
 from skelbbc.core.examples import Batch
 from skelbbc.core.metadata import using_metadata
-from skelbbc.core.models import fast_path, freeze
+from skelbbc.core.models import fast_path, fast_path_settings, freeze
 from skelbbc.core.progress import duration, log
 from skelbbc.datasets import Store
 from skelbbc.defenses import BBC, BBCSettings
@@ -48,7 +48,7 @@ def warn_if_slow(folder: ModelFolder, plan: Plan, victim: Callable[[], nn.Module
 
 def seconds_for_a_gradient(victim: nn.Module, batch: Batch) -> float:
     """For one example, on the path that the chains take. The first of the two passes prepares that path."""
-    with fast_path(compile=False):
+    with fast_path(compile=batch.inputs.is_cpu and fast_path_settings().compile):  # on a GPU it takes minutes
         frozen = freeze(victim)
     times = []
     with using_metadata(batch.extras), torch.enable_grad():
