@@ -28,6 +28,9 @@ PARTS = {
     "fast-path": Part(
         "fast_path.py", "--batch-size 10 --repeats 3", "--batch-size 60", "--size small --batch-size 10 --repeats 3"
     ),
+    "fast-path-small": Part("fast_path.py", "--size small", "--size small --batch-size 60", "--mix ntu --repeats 1"),
+    "custom-models": Part("custom_models.py", "", "", "--repeats 3", takes_device=False, compiles=False),
+    "training": Part("training.py", "", "--size full --steps 10", "--persons 1 --repeats 1", compiles=False),
     "bbc": Part("bbc.py", "", "--size small full --persons 2", "--size tiny --persons 1 --repeats 1"),
     "attacks": Part("attacks.py", *["synthetic smart basar --limit 32 --steps 300"] * 2, "--limit 8 --steps 100"),
     "throughput": Part(

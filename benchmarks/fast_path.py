@@ -5,27 +5,29 @@ python benchmarks/fast_path.py [stgcn ...] [--device cuda] [--bfloat16] [--size 
 
 import argparse
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
-from timing import costliest, hardware, race
-from torch import Tensor, nn
+from peak import peaks
+from timing import costliest, gradient_pass, hardware, query_pass, race
+from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
+from workloads import DOMAIN
 
 from skelbbc import classifiers
+from skelbbc.classifiers.folded.routines import fastest_routine
+from skelbbc.core.bfloat16 import is_faster_in_bfloat16, set_bfloat16
+from skelbbc.core.examples import Batch
 from skelbbc.core.models import fast_path, freeze
+from skelbbc.core.trial import Trial
 from skelbbc.motion import NTU
 
-
-def step(model: nn.Module, clips: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
-    def run() -> tuple[Tensor, Tensor]:
-        logits = model(points := clips.detach().requires_grad_().view_as(clips))
-        return logits.detach(), torch.autograd.grad(logits.logsumexp(1).sum(), points)[0]
-
-    return run
+MIXES = {"ntu": "80% one person", "two": "two persons"}
+COLUMNS = "Backbone | Clips | Size | Gradients in | Plain (ms) | Fast (ms) | Ratio | Share of the peak | Queries: ratio"
 
 
 def operations(run: Callable[[], object]) -> int:
-    """Floating-point operations in products and convolutions."""
+    """Floating-point operations in products and convolutions. While they are counted, all go through torch."""
 
     def product(_: object, first: tuple[int, ...], second: tuple[int, ...], **more: object) -> int:
         return 2 * torch.Size(first).numel() * second[-1]
@@ -36,40 +38,61 @@ def operations(run: Callable[[], object]) -> int:
     return counter.get_total_flops()
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def clips_of(mix: str, count: int, device: torch.device) -> Tensor:
+    clips = 0.3 * torch.randn(count, 2, 60, 25, 3, device=device)
+    if mix == "ntu":
+        clips[torch.arange(count) % 5 > 0, 1] = 0
+    return clips
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", default=list(classifiers.CLASSIFIERS))
+    parser.add_argument("names", nargs="*", default=["stgcn", "ctrgcn", "sgn", "msg3d"])
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--size", default="full")
+    parser.add_argument("--mix", nargs="+", choices=list(MIXES), default=["two", "ntu"], help="of one and two persons")
     parser.add_argument("--batch-size", type=int, default=30)
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--bfloat16", action="store_true")
+    parser.add_argument("--bfloat16", action=argparse.BooleanOptionalAction, help="by default, as an attack chooses")
     parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread of a machine that has other work")
     parser.add_argument("--profile", action="store_true", help="also list the fast path's costliest operations")
-    options = parser.parse_args(arguments)
-    square = torch.randn(2048, 2048, device=options.device)
-    peak = 2 * len(square) ** 3 / race([lambda: square @ square], 2 * options.repeats - 1, options.device)[0]
+    return parser.parse_args(arguments)
 
-    print(f"{hardware(options.device)}, torch {torch.__version__}; a large product runs at {peak / 1e6:.0f} GFLOP/s")
-    print(f"Size {options.size}, {options.batch_size} synthetic clips of 60 frames and 2 slots, ", end="")
-    print(f"median of {options.repeats}\n")
-    print("| Backbone | Clips | Plain (ms) | Fast (ms) | Ratio | Share of that rate |\n|---|---|---|---|---|---|")
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = parse(arguments)
+    device, compile = options.device, not options.no_compile
+    timed = partial(race, repeats=options.repeats, device=device, cpu_time=options.cpu_time)
+    rates = peaks(device, compile, options.cpu_time)
+
+    print(f"{hardware(device)}, torch {torch.__version__}")
+    for precision, found in rates.items():
+        print(f"Peak GFLOP/s in {precision}: {', '.join(f'{name} {rate:.0f}' for name, rate in found.items())}")
+    if device.type == "cpu":
+        print(f"The routine chosen for float32: {fastest_routine(compile)}")
+    print(f"{options.batch_size} synthetic clips of 60 frames and 2 slots, median of {options.repeats}\n")
+    print(f"| {COLUMNS} |\n{'|---' * 9}|")
     for name in options.names:
         torch.manual_seed(0)
-        model = classifiers.create(name, NTU, 60, size=options.size).to(options.device)
-        with fast_path(bfloat16=options.bfloat16, compile=not options.no_compile):
+        model = classifiers.create(name, NTU, 60, size=options.size).to(device)
+        with fast_path(bfloat16=False, compile=compile):
             plain, fast = freeze(model, fold=False), freeze(model)
-        for mix in ("two persons", "80% one person"):
-            clips = 0.3 * torch.randn(options.batch_size, 2, 60, 25, 3, device=options.device)
-            if mix != "two persons":
-                clips[torch.arange(len(clips)) % 5 > 0, 1] = 0
-            steps = step(plain, clips), step(fast, clips)
+        for mix in options.mix:
+            clips, rounded = clips_of(mix, options.batch_size, device), options.bfloat16
+            if rounded is None:
+                rounded = is_faster_in_bfloat16(fast, Trial.within(DOMAIN, Batch(clips, clips[:, 0, 0, 0, 0]), True))
+            set_bfloat16(fast, rounded)
+            steps = gradient_pass(plain, clips), gradient_pass(fast, clips)
             expected, found = (run()[0] for run in steps)
-            assert (found - expected).norm() < (0.1 if options.bfloat16 else 0.005) * expected.norm()
-            slow, quick = race(steps, options.repeats, options.device)
-            with fast_path(compile=False):
-                share = operations(step(freeze(model), clips)) / quick / peak
-            print(f"| {name} | {mix} | {slow:.1f} | {quick:.1f} | {slow / quick:.2f} | {share:.0%} |", flush=True)
+            assert (found - expected).norm() < (0.1 if rounded else 0.005) * expected.norm()
+            slow, quick, asked, answered = timed([*steps, query_pass(plain, clips), query_pass(fast, clips)])
+            with fast_path(bfloat16=False, compile=False):
+                work = operations(gradient_pass(freeze(model), clips))
+            precision = "bfloat16" if rounded else "float32"
+            share = work / quick / 1e6 / max(rates[precision].values())
+            figures = f"{slow:.0f} | {quick:.0f} | {slow / quick:.2f} | {share:.0%} | {asked / answered:.2f}"
+            print(f"| {name} | {MIXES[mix]} | {options.size} | {precision} | {figures} |", flush=True)
         if options.profile:
             print(costliest(steps[1]))
 

@@ -1,13 +1,14 @@
 """What the benchmarks share."""
 
-import platform
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+
+from skelbbc.core.machine import processor
 
 CPU = torch.device("cpu")
 
@@ -33,6 +34,18 @@ def race(
     return [statistics.median(record) for record in times]
 
 
+def gradient_pass(model: nn.Module, inputs: Tensor) -> Callable[[], tuple[Tensor, Tensor]]:
+    def run() -> tuple[Tensor, Tensor]:
+        logits = model(points := inputs.detach().requires_grad_().view_as(inputs))
+        return logits.detach(), torch.autograd.grad(logits.logsumexp(1).sum(), points)[0]
+
+    return run
+
+
+def query_pass(model: nn.Module, inputs: Tensor) -> Callable[[], Tensor]:
+    return torch.no_grad()(lambda: model(inputs))
+
+
 def timed(job: Callable[[], Any]) -> tuple[Any, float]:
     start = time.perf_counter()
     return job(), time.perf_counter() - start
@@ -50,7 +63,4 @@ def costliest(step: Callable[[], object]) -> str:
 def hardware(device: torch.device = CPU) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.processor() or platform.machine())}, {torch.get_num_threads()} thread(s)"
+    return f"{processor()}, {torch.get_num_threads()} thread(s)"

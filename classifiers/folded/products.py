@@ -93,11 +93,17 @@ def product(
             outputs = (outputs.view(-1, len(torch.atleast_2d(table)), b.shape[1]) + table).view_as(outputs)
         outputs = outputs if plus is None else outputs + plus
         return outputs.relu() if relu else outputs
-    if table is not None:
-        if table.ndim == 2:
-            table = table.repeat(a.shape[:-1].numel() // len(table), 1).unflatten(0, a.shape[:-1])
-        plus = table if plus is None else plus + table
-    outputs = a @ b if plus is None else (torch.addmm if a.ndim == 2 else torch.baddbmm)(plus, a, b)
+    if table is None:
+        outputs = a @ b if plus is None else (torch.addmm if a.ndim == 2 else torch.baddbmm)(plus, a, b)
+    elif plus is None and table.ndim == 1 and a.ndim == 2:
+        outputs = torch.addmm(table, a, b)
+    elif a.ndim == 2:  # a new tensor holds what is added, and the product goes into it
+        tiled = table if table.ndim == 1 else table.expand(-1, b.shape[1]).repeat(len(a) // len(table), 1)
+        outputs = (tiled if plus is None else plus + tiled).addmm_(a, b)
+    else:
+        tiled = torch.atleast_2d(table)
+        tiled = tiled.repeat(a.shape[:2].numel() // len(tiled), 1).unflatten(0, a.shape[:2])
+        outputs = torch.baddbmm(tiled if plus is None else plus + tiled, a, b)
     return outputs.relu_() if relu else outputs
 
 

@@ -61,7 +61,7 @@ class Body(Constants):
         def mixed(rows: Tensor) -> Tensor:
             return product(graph, rows.view(poses, joints, -1)).view_as(rows)
 
-        rows = product(mixed(rows), self.mixed1, None, product(moving, self.own, self.own_table), relu=True)
+        rows = product(moving, self.own, self.own_table, product(mixed(rows), self.mixed1), relu=True)
         rows = self.second(rows, product(mixed(rows), self.mixed2), relu=True)
         if rows.is_cuda or torch.compiler.is_compiling() or rows.dtype == torch.bfloat16:
             rows = highest(self.third(rows, product(mixed(rows), self.mixed3)), joints)

@@ -38,9 +38,8 @@ def _calls(model: nn.Module, trial: Trial) -> list[_Call]:
     latest: list[tuple[nn.Module, Tensor, int]] = []
 
     def note(layer: nn.Module, given: tuple[Tensor, ...], output: Tensor) -> None:
-        feeding = (
-            source for source, made, version in latest if given and given[0] is made and made._version == version
-        )
+        unchanged = ((source, made) for source, made, version in latest if made._version == version)
+        feeding = (source for source, made in unchanged if given and given[0] is made)
         calls.append(_Call(layer, next(feeding, None)))
         latest[:] = [(layer, output, output._version)]
 
@@ -62,9 +61,8 @@ def _merge_norms(model: nn.Module, trial: Trial) -> None:
             continue
         hooked = any(each._forward_hooks or each._forward_pre_hooks for each in (norm, product))
         if not hooked and norm.running_var is not None and norm.affine and len(product.weight) == norm.num_features:
-            fused = (
-                fuse_linear_bn_eval(product, norm) if type(product) is nn.Linear else fuse_conv_bn_eval(product, norm)
-            )
+            fuse = fuse_linear_bn_eval if type(product) is nn.Linear else fuse_conv_bn_eval
+            fused = fuse(product, norm)
             product.weight, product.bias, norm.forward = fused.weight, fused.bias, nn.Identity().forward
 
 
@@ -131,7 +129,7 @@ def tuned(model: nn.Module, trial: Trial) -> nn.Module:
 def add_bfloat16_switch(model: nn.Module, trial: Trial) -> None:
     """Let the classifier within a frozen model take gradients under autocast, once the switch is on.
 
-    Its first and last products stay in float32: bfloat16 rounds a coordinate of 3 m by up to 8 mm, and ties close logits.
+    Its first and last products stay in float32, as bfloat16 rounds 3 m by up to 8 mm, and ties close logits.
     """
     inner = model
     while has_victim(inner) or (type(inner).__module__.startswith("skelbbc") and hasattr(inner, "model")):

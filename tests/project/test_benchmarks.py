@@ -24,6 +24,9 @@ def script(monkeypatch):
 SMALLEST = {
     "distance": ("--batch-size 2 --repeats 1", "| 2 persons, gaps | 2 | chain |"),
     "fast-path": ("stgcn --size tiny --batch-size 2 --repeats 1", "| stgcn | 80% one person |"),
+    "fast-path-small": ("sgn --size tiny --batch-size 2 --repeats 1", "| sgn | 80% one person | tiny |"),
+    "custom-models": ("--batch-size 2 --repeats 1", "| A graph network | query | float32 |"),
+    "training": ("--size tiny --batch-size 2 --steps 1", "| TRADES | tiny stgcn | one person |"),
     "bbc": (
         "--size tiny --persons 2 --repeats 1 --set heads=2 --set batch_size=2 --set negative_steps=1 "
         "--set adversary_steps=1 --set sghmc_steps=1",
@@ -42,7 +45,7 @@ def test_each_part_takes_its_arguments_and_names_the_hardware(script, capsys, na
     part, (smallest, row) = script("all").PARTS[name], SMALLEST[name]
     given, own = script("all").arguments_of(part, device, quick=True, no_compile=True), smallest.split()
 
-    script(Path(part.script).stem).main([own.pop(0), *given, *own] if name == "fast-path" else [*given, *own])
+    script(Path(part.script).stem).main([own.pop(0), *given, *own] if "fast-path" in name else [*given, *own])
 
     printed = capsys.readouterr().out
     assert script("timing").hardware(torch.device(device if part.takes_device else "cpu")) in printed
