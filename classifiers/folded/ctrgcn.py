@@ -7,10 +7,17 @@ from torch import Tensor
 
 from skelbbc.classifiers.folded.layers import Constants, Map, Skip, TemporalUnit, merged, scale_and_shift, stacked
 from skelbbc.classifiers.folded.network import Blocks, FoldedGraphNetwork
-from skelbbc.classifiers.folded.products import product, transposed
+from skelbbc.classifiers.folded.products import product, routine, summed_products, transposed
 
 if TYPE_CHECKING:  # the plain network's module imports this one
     from skelbbc.classifiers import ctrgcn
+
+
+def _tanh_of_difference(first: Tensor, second: Tensor) -> Tensor:
+    """On a CPU, a sigmoid takes a quarter of the time of a tanh. In bfloat16 it would round too coarsely near zero."""
+    if routine() == "kernels":
+        return torch.rsub((2 * first - 2 * second).sigmoid_(), -1, alpha=-2)
+    return (first - second).tanh_()
 
 
 class GraphUnit(Constants):
@@ -23,8 +30,8 @@ class GraphUnit(Constants):
         # Two more inputs, which are 1 and the shared graph, let one product make the whole graphs.
         refining = torch.cat([weights.flatten(1), biases[:, None]], 1) * plain.alpha
         super().__init__(
-            values=values.view(3, len(scale), -1) * scale[:, None],
-            offsets=(offsets.view(3, -1) * scale)[..., None],
+            values=(values.view(3, len(scale), -1) * scale[:, None]).flatten(0, 1),
+            offsets=(offsets.view(3, -1) * scale).view(-1, 1),
             refining=torch.cat([refining, torch.ones_like(biases)[:, None]], 1).view(3, len(scale), -1),
             shared=torch.stack([torch.ones_like(plain.PA), plain.PA.mT], 1)[:, :, None],
             shift=shift,
@@ -36,14 +43,11 @@ class GraphUnit(Constants):
         pose = rows.view(-1, frames, joints * rows.shape[1]).sum(1) / frames
         persons = len(pose)
         ends = self.ends(pose.view(-1, rows.shape[1])).T.contiguous().view(2, 3, -1, persons, joints)
-        relations = (ends[0, ..., None, :] - ends[1, ..., None]).tanh_()
+        relations = _tanh_of_difference(ends[0, ..., None, :], ends[1, ..., None])
         relations = torch.cat([relations, self.shared.expand(-1, -1, persons, -1, -1)], 1).flatten(2)
-        mixed, shift = None, self.shift.repeat_interleave(persons * frames)[:, None]
-        for part, relation in enumerate(relations):
-            graphs = product(self.refining[part], relation).view(-1, joints, joints)
-            values = product(self.values[part], rows.T, self.offsets[part]).view(-1, frames, joints)
-            mixed = product(values, graphs, None if part else shift, mixed)
-        assert mixed is not None
+        graphs = product(self.refining, relations).view(3, -1, joints, joints)
+        values = product(self.values, rows.T, self.offsets).view(3, -1, frames, joints)
+        mixed = summed_products(values, graphs, self.shift.repeat_interleave(persons))
         return transposed(mixed.view(len(self.shift), -1), self.down(rows), relu=True)
 
 

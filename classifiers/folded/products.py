@@ -138,6 +138,35 @@ class _Product(torch.autograd.Function):
         )
 
 
+def summed_products(a: Tensor, b: Tensor, shift: Tensor) -> Tensor:
+    """The sum of `a[n] @ b[n]` over some batches of matrices, plus a constant number for each matrix."""
+    if routine() == "kernels":
+        return _SummedProducts.apply(a, b, shift)
+    outputs = shift[:, None, None]
+    for n, pair in enumerate(zip(a.unbind(), b.unbind(), strict=True)):
+        outputs = outputs.baddbmm_(*pair) if n else torch.baddbmm(outputs, *pair)
+    return outputs
+
+
+class _SummedProducts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, a: Tensor, b: Tensor, shift: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        outputs = kernels.product(a[0], b[0], shift.repeat_interleave(a.shape[2])[:, None])
+        for pair in zip(a[1:], b[1:], strict=True):
+            outputs = kernels.product(*pair, plus=outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        a, b = ctx.saved_tensors
+        of_a, of_b = a.new_empty(a.shape), b.new_empty(b.shape)
+        for n in range(len(a)):
+            kernels.product(gradient, b[n].mT, out=of_a[n])
+            kernels.product(a[n].mT, gradient, out=of_b[n])
+        return of_a, of_b, None
+
+
 def transposed(matrix: Tensor, plus: Tensor, relu: bool = False) -> Tensor:
     """`matrix.T + plus`, by rows, and then perhaps a ReLU."""
     if routine() == "kernels":

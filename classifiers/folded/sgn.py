@@ -28,16 +28,22 @@ class Body(Constants):
             (merged(layer.w.cnn, layer.bn)[0].flatten(1).T, Map(*merged(layer.w1.cnn, layer.bn)))
             for layer in (plain.gcn1, plain.gcn2, plain.gcn3)
         ]
+        scoring_table = joints @ scoring[width:] + scoring_bias
         taps, bias = merged(plain.cnn.cnn1, plain.cnn.bn1)
         super().__init__(
             joints=joints,
             frames=frames,
             third_rows=torch.stack([layers[2][1].weight.T, layers[2][0].T]),
-            scoring=scoring[:width],
-            scoring_table=joints @ scoring[width:] + scoring_bias,
+            scoring=scoring[:width, :width],
+            scoring_table=scoring_table[:, :width],
+            joint_scoring=scoring[:width, width:] @ joints.T,
+            joint_scoring_table=scoring_table[:, width:] @ joints.T,
             own=layers[0][1].weight[:width],
             own_table=joints @ layers[0][1].weight[width:] + layers[0][1].bias,
-            **{f"mixed{n}": weight for n, (weight, _) in enumerate(layers, 1)},
+            mixed1=layers[0][0][:width],
+            mixed_joints=joints @ layers[0][0][width:],
+            mixed2=layers[1][0],
+            mixed3=layers[2][0],
         )
         self.second, self.third = layers[1][1], layers[2][1]
         embeddings = plain.joint_embed.cnn, plain.dif_embed.cnn
@@ -54,14 +60,15 @@ class Body(Constants):
             for (first, second), part in zip(self.embeddings, sequences.flatten(0, 2).chunk(2, 1), strict=True)
         )
         moving = position + velocity
-        rows = torch.cat([moving, self.joints.repeat(poses, 1)], 1)
-        queries = product(moving, self.scoring, self.scoring_table)
-        graph = product(queries.view(poses, joints, -1), rows.view(poses, joints, -1).mT).softmax(-1)
+        queries = product(moving, self.scoring, self.scoring_table).view(poses, joints, -1)
+        scores = product(moving, self.joint_scoring, self.joint_scoring_table).view(poses, joints, joints)
+        graph = product(queries, moving.view(poses, joints, -1).mT, plus=scores).softmax(-1)
 
         def mixed(rows: Tensor) -> Tensor:
             return product(graph, rows.view(poses, joints, -1)).view_as(rows)
 
-        rows = product(moving, self.own, self.own_table, product(mixed(rows), self.mixed1), relu=True)
+        rows = product(mixed(moving), self.mixed1, plus=product(graph.flatten(0, 1), self.mixed_joints))
+        rows = product(moving, self.own, self.own_table, rows, relu=True)
         rows = self.second(rows, product(mixed(rows), self.mixed2), relu=True)
         if rows.is_cuda or torch.compiler.is_compiling() or rows.dtype == torch.bfloat16:
             rows = highest(self.third(rows, product(mixed(rows), self.mixed3)), joints)
