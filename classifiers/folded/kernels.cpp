@@ -74,7 +74,7 @@ static void tiles(const Product& job, const Block& block, const Panels& panels, 
     for (Int panel = 0; panel < panels.count; panel++) {
         const Int column = panels.column + panel * COLUMNS;
         float* out = block.out + row * out_row + column;
-        if (COLUMNS >= LINE && job.columns > 2 * PANEL) {  // for the tile below this one
+        if (COLUMNS >= LINE) {  // for the tile below this one
             UNROLLED for (int r = ROWS; r < 2 * ROWS; r++)
                 UNROLLED for (int line = 0; line < COLUMNS; line += LINE) {
                     __builtin_prefetch(out + r * out_row + line, 1);
