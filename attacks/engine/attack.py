@@ -17,7 +17,7 @@ from skelbbc.attacks.engine.goals import Goal
 from skelbbc.attacks.engine.precision_note import PrecisionNote
 from skelbbc.attacks.engine.result import AttackResult
 from skelbbc.attacks.engine.rule import Rule
-from skelbbc.attacks.engine.search import Search, Setup
+from skelbbc.attacks.engine.search import POOL, Search, Setup
 from skelbbc.core.adapters import Model, arranged_examples, as_classifier, explaining_failures
 from skelbbc.core.annotations import parameters_of
 from skelbbc.core.arrays import Array
@@ -215,15 +215,16 @@ class Attack(Rule, metaclass=_TakesBudget):
         queried, target_model = queried_form(forms.model), freeze(model, fold=False)
         setup = Setup(self, target_model, queried, surrogate is not None, goal or self.goal, references, seed)
         device, saver = device_of(model), Checkpoint(checkpoint)
-        saved, start = saver.load(), 0
-        if saved and (len(saved["ids"]) > batch_size or saved["ids"] != examples.ids[: len(saved["ids"])].tolist()):
+        saved, start, pool = saver.load(), 0, POOL if self.refills else 1
+        ids = saved["ids"] if saved else []
+        if len(ids) > pool * batch_size or ids != examples.ids[: len(ids)].tolist():
             saved = None
 
         def attempt(rows: np.ndarray) -> bool:
             """False if the fast form misled the search, and so nothing was delivered."""
             nonlocal setup
             setup = forms.prepare(setup, batch := examples.batch(rows).to(device))
-            search = Search(setup, batch, examples.ids[rows])
+            search = Search(replace(setup, batch_size=batch_size), batch, examples.ids[rows])
             if saved:
                 search.restore(saved)
 
@@ -240,16 +241,16 @@ class Attack(Rule, metaclass=_TakesBudget):
 
         with track(title, len(examples)) as report:
             while start < len(examples):
-                count = min(len(saved["ids"]) if saved else batch_size, len(examples) - start)
+                count = min(len(saved["ids"]) if saved else pool * batch_size, len(examples) - start)
                 try:
                     if attempt(np.arange(start, start + count)):
                         start += count
                     else:
                         setup = forms.fall_back(setup)
                 except (MemoryError, RuntimeError) as error:
-                    if count == 1 or not is_out_of_memory(error):
+                    if min(count, batch_size) == 1 or not is_out_of_memory(error):
                         raise
-                    batch_size = count // 2
+                    batch_size = min(count, batch_size) // 2
                     log.warning("%s: out of memory; going on with batches of %d.", title, batch_size)
                 saved = None
         saver.clear()

@@ -27,8 +27,8 @@ def forms_agree(search: Search, coarse: bool = False) -> bool:
     `coarse` says that the answers were in bfloat16."""
     if not search.last_answers:
         return True
-    setup, last = search.setup, Answer(*map(torch.cat, zip(*search.last_answers, strict=True)))
-    device = last.points.device
+    last = Answer(*(torch.cat(column)[-search.places :] for column in zip(*search.last_answers, strict=True)))
+    setup, device = search.setup, last.points.device
 
     def logits(model: nn.Module) -> Tensor:
         taken = coarse and model is setup.surrogate  # only a pass that takes a gradient is in bfloat16
