@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from skelbbc.core.allocator import keep_freed_memory
 from skelbbc.core.capabilities import can_fold
 from skelbbc.core.errors import UsageError, choose
 from skelbbc.core.recurrent import compact_weights
@@ -87,8 +88,9 @@ def freeze(model: nn.Module, *, fold: bool = True) -> nn.Module:
         frozen = copy.deepcopy(model, {id(value): value.clone() for value in kept if not value.is_leaf}).eval()
     for weight in frozen.parameters():  # TorchScript refuses `requires_grad_`
         weight.requires_grad = False
-    if fold and fast_path_settings().enabled and can_fold(frozen):
-        frozen = frozen.folded().eval().requires_grad_(False)
+    if fold and fast_path_settings().enabled:
+        keep_freed_memory()
+        frozen = frozen.folded().eval().requires_grad_(False) if can_fold(frozen) else frozen
     for module in frozen.modules():
         if isinstance(module, nn.RNNBase):  # cuDNN gives input gradients only in train mode
             module.dropout, module.training = 0.0, True

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from skelbbc.core import parallel
+from skelbbc.core.allocator import keep_freed_memory
 from skelbbc.core.capabilities import has_separate_logits
 from skelbbc.core.domain import Domain
 from skelbbc.core.errors import UsageError
 from skelbbc.core.examples import Batch, LabelledData, as_examples
 from skelbbc.core.metadata import using_metadata
-from skelbbc.core.models import accuracies, device_of
+from skelbbc.core.models import accuracies, device_of, fast_path_settings
 from skelbbc.training.divergence import lower_rate_advice
 from skelbbc.training.loop import Objective, Outcome, Schedule, Update, fit, seeded
 from skelbbc.training.precision import training_precision
@@ -125,6 +126,8 @@ def train_classifier(
     held_out = None if val is None or settings.select == "last" else as_examples(val)
     size = max(1, min(settings.batch_size * settings.accumulate, len(examples)))
     per_epoch = math.ceil(len(examples) / size)
+    if fast_path_settings().enabled:
+        keep_freed_memory()
     precision = training_precision(settings, model, examples, settings.epochs * per_epoch, checkpoint, title)
     return fit(
         model,
