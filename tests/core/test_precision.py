@@ -25,7 +25,7 @@ def test_fast_path_settings_nest():
                 raise KeyError
             assert not fast_path_settings().enabled
         assert fast_path_settings() == FastPath(enabled=False, compile=True, bfloat16=True)
-    assert fast_path_settings() == FastPath(enabled=True, compile=True, bfloat16=False)
+    assert fast_path_settings() == FastPath(enabled=True, compile=True, bfloat16=None)
 
 
 @pytest.mark.parametrize(
