@@ -1,298 +1,415 @@
-// The folded backbones' float32 kernels for a CPU. kernels.py compiles this file and calls it.
+// The folded backbones' kernels for a CPU. kernels.py compiles this file and calls it.
 //
 // The backbones' matrices are long and narrow, so a BLAS spends much of its time outside its inner loop, and every
 // bias, shortcut and ReLU is one more pass over memory. Here a tile of the result stays in registers until all of that
 // is done. Each entry is summed in one fixed order, whatever the batch and the number of threads.
+//
+// All tensors are float32. A `rounded` product multiplies their values in bfloat16, and still sums in float32. Two
+// neighbours in a sum then share one word of 32 bits, so the same loops serve both precisions.
 
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include <initializer_list>
+#include <utility>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 8")
+#define UNROLLED _Pragma("GCC unroll 16")
 
 typedef int64_t Int;
 
+// The floats in a register, and the most rows of a tile for each number of registers across it.
 #if defined(__AVX512F__)
-constexpr int LANES = 16, PANEL = 64;  // the floats in a register, and the columns of a tile
+constexpr int LANES = 16, HEIGHTS[] = {10, 9, 7, 6};
 #elif defined(__AVX2__)
-constexpr int LANES = 8, PANEL = 16;
+constexpr int LANES = 8, HEIGHTS[] = {9, 6};
 #elif defined(__aarch64__)
-constexpr int LANES = 4, PANEL = 16;
+constexpr int LANES = 4, HEIGHTS[] = {9, 9, 7, 6};
 #else
-constexpr int LANES = 4, PANEL = 8;
+constexpr int LANES = 4, HEIGHTS[] = {9, 6};
 #endif
-constexpr int TILE_ROWS = 6, BLOCK_ROWS = 96, BLOCK_COLUMNS = 512, MOST_TAPS = 16, LINE = 16;
-constexpr Int PACKED_FLOATS = 32 * 1024;  // of the right operand at a time, so that they stay in the L2 cache
-constexpr Int SMALL_JOB = 1 << 18;        // multiplications, below which more threads would not help
+constexpr int MOST_VECTORS = sizeof HEIGHTS / sizeof(int), LINE = 16;
+constexpr int BLOCK_ROWS = 96, BLOCK_COLUMNS = 512, MOST_TAPS = 16, LONGEST_WINDOW = 64;
+constexpr Int PACKED_WORDS = 32 * 1024;  // of the right operand at a time, so that they stay in the L2 cache
+constexpr Int SMALL_JOB = 1 << 18;       // multiplications, below which more threads would not help
 
-template <int N> struct Floats { typedef float Vector __attribute__((vector_size(4 * N))); };
-template <> struct Floats<1> { typedef float Vector; };
+typedef float V __attribute__((vector_size(4 * LANES)));
+typedef int32_t Words __attribute__((vector_size(4 * LANES)));
 
-template <class V> INLINE V load(const float* from) { V value; memcpy(&value, from, sizeof value); return value; }
-template <class V> INLINE void store(float* to, V value) { memcpy(to, &value, sizeof value); }
-template <class V> INLINE V rectified(V value) { return value < 0 ? V{} : value; }  // NaN stays NaN
 INLINE Int least(Int a, Int b) { return a < b ? a : b; }
+INLINE Int parts(Int whole, Int part) { return (whole + part - 1) / part; }
+INLINE V load(const float* from) { V value; memcpy(&value, from, sizeof value); return value; }
+INLINE void store(float* to, V value) { memcpy(to, &value, sizeof value); }
+INLINE V rectified(V value) { return value < 0 ? V{} : value; }  // NaN stays NaN
+
+// The first `count` lanes of a register. The others are loaded as zeros, and their memory is never touched.
+struct First {
+#if defined(__AVX512F__)
+    __mmask16 mask;
+    First(Int count = 0) : mask(count >= LANES ? 0xffff : count > 0 ? (1 << count) - 1 : 0) {}
+    V load(const float* from) const { return _mm512_maskz_loadu_ps(mask, from); }
+    void store(float* to, V value) const { _mm512_mask_storeu_ps(to, mask, value); }
+#else
+    Int count;
+    First(Int count = 0) : count(count) {}
+    V load(const float* from) const { return count >= LANES ? ::load(from) : load_few(from, count); }
+    void store(float* to, V value) const { count >= LANES ? ::store(to, value) : store_few(to, value, count); }
+#if defined(__AVX2__)
+    static __m256i mask(int count) { return (__m256i)(Words{0, 1, 2, 3, 4, 5, 6, 7} < count); }
+    static V load_few(const float* from, Int count) { return _mm256_maskload_ps(from, mask(count)); }
+#else
+    __attribute__((noinline)) static V load_few(const float* from, Int count) {
+        V value = {};
+        for (int lane = 0; lane < count; lane++) value[lane] = from[lane];
+        return value;
+    }
+#endif
+    __attribute__((noinline)) static void store_few(float* to, V value, Int count) {
+        UNROLLED for (int lane = 0; lane < LANES - 1; lane++) if (lane < count) to[lane] = value[lane];
+    }
+#endif
+};
+
+// `along` rounds two registers of neighbours to one of pairs, and `across` pairs each lane of one with the other's.
+#ifdef __AVX512BF16__
+constexpr bool ROUNDS = true;
+INLINE V along(V first, V second) { return (V)_mm512_cvtne2ps_pbh(second, first); }
+INLINE V across(V first, V second) {
+    const Words order = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
+    return (V)_mm512_permutexvar_epi16((__m512i)order, (__m512i)along(first, second));
+}
+INLINE V add_pairs(V sum, const float* a, V b) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)b, (__m512bh)_mm512_set1_ps(*a));
+}
+#else
+constexpr bool ROUNDS = false;
+V along(V, V), across(V, V), add_pairs(V, const float*, V);  // never called
+#endif
+
+extern "C" int rounds() { return ROUNDS; }
+
+template <int HALF, int... I> INLINE V zipped(V a, V b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (I % 2 * LANES + I / 2 + HALF * LANES / 2)...);
+#else
+    return __builtin_shuffle(a, b, Words{(I % 2 * LANES + I / 2 + HALF * LANES / 2)...});
+#endif
+}
+
+// Transposes a square of registers.
+INLINE void turn(V (&square)[LANES]) {
+    constexpr auto lanes = std::make_integer_sequence<int, LANES>();
+    UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        V next[LANES];
+        UNROLLED for (int i = 0; i < LANES / 2; i++) {
+            next[2 * i] = zipped<0>(square[i], square[i + LANES / 2], lanes);
+            next[2 * i + 1] = zipped<1>(square[i], square[i + LANES / 2], lanes);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = next[i];
+    }
+}
 
 // A batch of matrices, and the floats from one batch, row and column to the next.
 struct Matrices { float* at; Int batch, row, column; };
 
 // out = a @ b + table + plus, and then perhaps a ReLU. The rows of `table` repeat with the period `table.batch`.
+// Where `gate` is not positive, `out` is zero: so a gradient passes the ReLU that gave `gate`.
 //
 // With several taps it is a convolution in time. The batch then counts persons and frames, `b` is the taps' matrices
 // one below the other, and each frame of `out` sums over some frames of `a`. `transposed` gives its input gradient.
 struct Product {
-    Matrices out, a, b, table, plus;
-    Int batch, rows, depth, columns, relu, threads;
+    Matrices out, a, b, table, plus, gate;
+    Int batch, rows, depth, columns, relu, rounded, threads;
     Int taps, a_frames, out_frames, stride, gap, transposed;
 };
 
-// The rows of `a` that one tap multiplies, and the first row of its matrix in `b`.
+// What a tile sums over: some rows of `a`, and the row of the packed panel at which their matrix of `b` starts.
 struct Term { const float* a; Int first; };
 
-// Some rows of one matrix of the batch.
+// Some rows of one matrix of the result, and its columns that the packed panels of `b` cover.
 struct Block {
     Term terms[MOST_TAPS];
-    Int count, a_row, a_column;
-    float* out;
-    const float* plus;
+    Int count, words, a_row, a_column;
+    const float* packed;
+    Int panel_words, columns;
+    Matrices out, table, plus, gate;
+    bool relu;
 };
 
-// Some neighbouring panels of one width: columns of `b`, packed so that a tile reads them in order.
-struct Panels {
-    void (*const* tiles)(const Product&, const Block&, const Panels&, Int row, Int phase);  // for each height
-    float* packed;
-    Int column, width, count;
-};
-
-template <int COLUMNS, int ROWS>
-static void tiles(const Product& job, const Block& block, const Panels& panels, Int row, Int first_phase) {
-    constexpr int L = COLUMNS < LANES ? COLUMNS : LANES, VECTORS = COLUMNS / L;
-    typedef typename Floats<L>::Vector V;
-    const Int a_row = block.a_row, a_column = block.a_column, depth = job.depth;
-    const Int out_row = job.out.row, plus_row = job.plus.row;
-    for (Int panel = 0; panel < panels.count; panel++) {
-        const Int column = panels.column + panel * COLUMNS;
-        float* out = block.out + row * out_row + column;
-        if (COLUMNS >= LINE) {  // for the tile below this one
-            UNROLLED for (int r = ROWS; r < 2 * ROWS; r++)
-                UNROLLED for (int line = 0; line < COLUMNS; line += LINE) {
-                    __builtin_prefetch(out + r * out_row + line, 1);
-                    if (block.plus) __builtin_prefetch(block.plus + (row + r) * plus_row + column + line);
-                }
-        }
+template <bool ROUNDED, int VECTORS, int ROWS> static void tiles(const Block& block, Int row, Int first_phase) {
+    constexpr int PANEL = VECTORS * LANES;
+    const Int a_row = block.a_row, a_column = block.a_column, words = block.words;
+    const Matrices out = block.out, table = block.table, plus = block.plus, gate = block.gate;
+    const float* packed = block.packed;
+    for (Int column = 0; column < block.columns; column += PANEL, packed += block.panel_words) {
+        auto at = [&](const Matrices& matrix, int r) { return matrix.at + (row + r) * matrix.row + column; };
+        for (const Matrices* matrix : {&block.out, &block.plus, &block.gate})  // for the tile below this one
+            for (int r = ROWS; matrix->at && r < 2 * ROWS; r++)
+                UNROLLED for (int line = 0; line < PANEL; line += LINE) __builtin_prefetch(at(*matrix, r) + line);
         V sums[ROWS][VECTORS] = {};
         for (Int term = 0; term < block.count; term++) {
-            const float* a = block.terms[term].a + row * a_row;
-            const float* b = panels.packed + (panel * job.taps * depth + block.terms[term].first) * COLUMNS;
-            _Pragma("GCC unroll 2") for (Int k = 0; k < depth; k++, a += a_column, b += COLUMNS) {
+            const float *a = block.terms[term].a + row * a_row, *b = packed + block.terms[term].first * PANEL;
+            for (const float* end = b + words * PANEL; b < end; a += a_column, b += PANEL)
                 UNROLLED for (int r = 0; r < ROWS; r++)
-                    UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += a[r * a_row] * load<V>(b + v * L);
-            }
+                    UNROLLED for (int v = 0; v < VECTORS; v++) {
+                        if constexpr (ROUNDED) sums[r][v] = add_pairs(sums[r][v], a + r * a_row, load(b + v * LANES));
+                        else sums[r][v] += a[r * a_row] * load(b + v * LANES);
+                    }
         }
-        if (job.table.at) {
-            Int phase = first_phase;
+        First used[VECTORS];
+        UNROLLED for (int v = 0; v < VECTORS; v++) used[v] = block.columns - column - v * LANES;
+#define EACH(statement) UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int v = 0; v < VECTORS; v++) statement
+        if (Int phase = first_phase; table.at)
             UNROLLED for (int r = 0; r < ROWS; r++) {
-                const float* table = job.table.at + phase * job.table.row;
-                UNROLLED for (int v = 0; v < VECTORS; v++)
-                    sums[r][v] += job.table.column ? load<V>(table + column + v * L) : *table - V{};
-                if (++phase == job.table.batch) phase = 0;
+                const float* added = table.at + phase * table.row;
+                if (table.column)
+                    UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += used[v].load(added + column + v * LANES);
+                else
+                    UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] += *added;
+                if (++phase == table.batch) phase = 0;
             }
-        }
-        if (block.plus) {
-            UNROLLED for (int r = 0; r < ROWS; r++)
-                UNROLLED for (int v = 0; v < VECTORS; v++)
-                    sums[r][v] += load<V>(block.plus + (row + r) * plus_row + column + v * L);
-        }
-        if (job.relu) {
-            UNROLLED for (int r = 0; r < ROWS; r++)
-                UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = rectified(sums[r][v]);
-        }
-        UNROLLED for (int r = 0; r < ROWS; r++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) store(out + r * out_row + v * L, sums[r][v]);
+        if (plus.at) EACH(sums[r][v] += used[v].load(at(plus, r) + v * LANES));
+        if (block.relu) EACH(sums[r][v] = rectified(sums[r][v]));
+        if (gate.at) EACH(sums[r][v] = used[v].load(at(gate, r) + v * LANES) <= 0 ? V{} : sums[r][v]);
+        EACH(used[v].store(at(out, r) + v * LANES, sums[r][v]));
     }
 }
 
-// Lists the panels that cover the columns from `column` to `end`, and gives the end of that list. A last panel that is
-// too wide is moved back, and so computes some columns twice.
-template <int COLUMNS> static Panels* cover(Panels* list, float* packed, Int depth, Int start, Int column, Int end) {
-    static constexpr decltype(&tiles<COLUMNS, 1>) OF_HEIGHT[TILE_ROWS] = {
-        tiles<COLUMNS, 1>, tiles<COLUMNS, 2>, tiles<COLUMNS, 3>,
-        tiles<COLUMNS, 4>, tiles<COLUMNS, 5>, tiles<COLUMNS, 6>};
-    if (const Int count = (end - column) / COLUMNS) {
-        *list++ = {OF_HEIGHT, packed, column, COLUMNS, count};
-        packed += depth * COLUMNS * count, column += COLUMNS * count;
-    }
-    if (2 * (end - column) > COLUMNS && end - start >= COLUMNS)
-        return *list = {OF_HEIGHT, packed, end - COLUMNS, COLUMNS, 1}, list + 1;
-    if constexpr (COLUMNS > 1) return cover<COLUMNS / 2>(list, packed, depth, start, column, end);
-    return list;
+typedef void (*Tiles)(const Block&, Int row, Int phase);
+
+template <bool ROUNDED, int VECTORS = MOST_VECTORS, int ROWS = HEIGHTS[VECTORS - 1]>
+static Tiles tiles_of(int vectors, int rows) {
+    if constexpr (VECTORS > 1 && ROWS == HEIGHTS[VECTORS - 1])
+        if (vectors < VECTORS) return tiles_of<ROUNDED, VECTORS - 1>(vectors, rows);
+    if constexpr (ROWS > 1)
+        if (rows < ROWS) return tiles_of<ROUNDED, VECTORS, ROWS - 1>(vectors, rows);
+    return tiles<ROUNDED, VECTORS, ROWS>;
 }
 
-// to[i][j] = from[j][i], for i < rows and j < columns.
-INLINE void turn(float* to, Int to_row, const float* from, Int from_row, Int rows, Int columns) {
-    typedef Floats<4>::Vector V;
-    if (rows < 4 || columns < 4) {
-        for (Int j = 0; j < columns; j++)
-            for (Int i = 0; i < rows; i++) to[i * to_row + j] = from[j * from_row + i];
-        return;
+// How the columns are divided into panels of equal width, and the rows into tiles of nearly equal height: a tile of one
+// or two rows takes nearly as long as a full one.
+template <bool ROUNDED> struct Tiling {
+    int vectors, panel, tallest;
+    Tiles of_height[HEIGHTS[0] + 1];
+
+    Tiling(Int columns) {
+        const Int all = parts(columns, LANES);
+        vectors = parts(all, parts(all, MOST_VECTORS)), panel = vectors * LANES, tallest = HEIGHTS[vectors - 1];
+        for (int height = 1; height <= tallest; height++) of_height[height] = tiles_of<ROUNDED>(vectors, height);
     }
-    for (Int next_j = 0; next_j < columns; next_j += 4)
-        for (Int next_i = 0; next_i < rows; next_i += 4) {
-            const Int i = least(next_i, rows - 4), j = least(next_j, columns - 4);
-            const float* in = from + j * from_row + i;
-            V a = load<V>(in), b = load<V>(in + from_row);
-            V c = load<V>(in + 2 * from_row), d = load<V>(in + 3 * from_row);
-            V ab = {a[0], b[0], a[1], b[1]}, ab2 = {a[2], b[2], a[3], b[3]};
-            V cd = {c[0], d[0], c[1], d[1]}, cd2 = {c[2], d[2], c[3], d[3]};
-            float* out = to + i * to_row + j;
-            store(out, V{ab[0], ab[1], cd[0], cd[1]});
-            store(out + to_row, V{ab[2], ab[3], cd[2], cd[3]});
-            store(out + 2 * to_row, V{ab2[0], ab2[1], cd2[0], cd2[1]});
-            store(out + 3 * to_row, V{ab2[2], ab2[3], cd2[2], cd2[3]});
-        }
+
+    template <class Visit> void over(int rows, Visit visit) const {
+        const int count = (rows + tallest - 1) / tallest, usual = rows / count, taller = rows % count;
+        for (int number = 0, row = 0; number < count; row += usual + (number++ < taller))
+            visit(row, usual + (number < taller));
+    }
+};
+
+// The words from `word` on of a row that runs along the sum.
+template <bool ROUNDED> INLINE V words_along(const float* row, Int word, Int depth) {
+    if constexpr (ROUNDED) {
+        const Int k = 2 * word;
+        return along(First(depth - k).load(row + k), First(depth - k - LANES).load(row + k + LANES));
+    }
+    return First(depth - word).load(row + word);
 }
 
-static void pack(const Product& job, const float* b, const Panels& panels) {
-    const Int depth = job.taps * job.depth, width = panels.width;
-    b += panels.column * job.b.column;
-    if (job.b.column != 1) {
-        for (Int panel = 0; panel < panels.count; panel++)
-            turn(panels.packed + panel * depth * width, width,
-                 b + panel * width * job.b.column, job.b.column, depth, width);
-    } else if (width == PANEL) {
-        for (Int k = 0; k < depth; k++)
-            for (Int panel = 0; panel < panels.count; panel++) {
-                const float* from = b + k * job.b.row + panel * PANEL;
-                UNROLLED for (int line = 0; line < PANEL; line += LINE) __builtin_prefetch(from + 2 * job.b.row + line);
-                UNROLLED for (int v = 0; v < PANEL; v += LANES)
-                    store(panels.packed + (panel * depth + k) * PANEL + v, load<Floats<LANES>::Vector>(from + v));
-            }
-    } else {
-        for (Int k = 0; k < depth; k++) memcpy(panels.packed + k * width, b + k * job.b.row, 4 * width);
-    }
-}
-
-static void find_terms(const Product& job, uint32_t matrix, Int row, Block& block) {
-    const int person = matrix / uint32_t(job.out_frames), frame = matrix % uint32_t(job.out_frames);
-    const int stride = job.stride;
-    block.count = 0;
-    for (int tap = 0; tap < job.taps; tap++) {
-        const int shift = (tap - job.taps / 2) * job.gap;
-        int source = job.transposed ? frame - shift : frame * stride + shift;
-        if (job.transposed && stride > 1) source = source % stride ? -1 : source / stride;
-        if (source < 0 || source >= job.a_frames) continue;
-        const float* a = job.a.at + (person * job.a_frames + source) * job.a.batch + row * job.a.row;
-        block.terms[block.count++] = {a, tap * job.depth};
-    }
-}
-
-// Copies a block of an `a` that is laid out by columns, in which each entry of a row would be on a page of its own.
-static void gather(const Product& job, Int rows, float* gathered, Block& block) {
-    for (Int k = 0; k < job.depth; k++) {
-        const float* from = block.terms[0].a + k * job.a.column;
-        for (Int line = 0; line < rows; line += LINE) __builtin_prefetch(from + 4 * job.a.column + line);
-        memcpy(gathered + k * BLOCK_ROWS, from, 4 * rows);
-    }
-    block.terms[0].a = gathered, block.a_column = BLOCK_ROWS;
-}
-
-// Multiplies some rows of one matrix with the packed panels. The rows are divided evenly, as a tile of one or two takes
-// nearly as long as a full one.
-static void multiply(const Product& job, Int matrix, Int top, const Panels* list, const Panels* end, float* gathered) {
-    const int rows = least(BLOCK_ROWS, job.rows - top), count = (rows + TILE_ROWS - 1) / TILE_ROWS;
-    Block block;
-    find_terms(job, matrix, top, block);
-    block.a_row = job.a.row, block.a_column = job.a.column;
-    block.out = job.out.at + matrix * job.out.batch + top * job.out.row;
-    block.plus = job.plus.at ? job.plus.at + matrix * job.plus.batch + top * job.plus.row : nullptr;
-    if (gathered) gather(job, rows, gathered, block);
-    const Int period = job.table.batch;
-    Int phase = period > 1 ? (matrix * job.rows + top) % period : 0;
-    for (int number = 0, row = 0; number < count; number++) {
-        const int height = rows / count + (number < rows % count);
-        for (const Panels* panels = list; panels < end; panels++)
-            panels->tiles[height - 1](job, block, *panels, row, phase);
-        row += height;
-        if (period > 1) for (phase += height; phase >= period;) phase -= period;
-    }
-}
-
-// Gives 1 if memory ran out.
-extern "C" int product(const Product* given) {
-    const Product job = *given;
-    const Int depth = job.taps * job.depth, fitting = PACKED_FLOATS / depth / PANEL * PANEL;
-    const Int width = least(fitting < 64 ? 64 : fitting, BLOCK_COLUMNS);
-    const Int across = (job.columns + width - 1) / width, down = (job.rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
-    const bool gathers = job.a.column > BLOCK_ROWS;
-    int failed = 0;
-#pragma omp parallel num_threads(job.threads) if (job.batch * job.rows * depth * job.columns > SMALL_JOB)
-    {
-        const Int floats = depth * (least(width, job.columns) + PANEL);
-        float* packed = (float*)aligned_alloc(64, (floats + gathers * depth * BLOCK_ROWS + 15) / 16 * 64);
-        if (!packed) __atomic_store_n(&failed, 1, __ATOMIC_RELAXED);
-        Panels list[16], *end = list;
-        const float* packed_matrix = nullptr;
-        Int packed_column = -1;
-#pragma omp for collapse(3) schedule(static) nowait
-        for (Int column = 0; column < across * width; column += width)
-            for (Int matrix = 0; matrix < job.batch; matrix++)
-                for (Int top = 0; top < down * BLOCK_ROWS; top += BLOCK_ROWS) {
-                    if (!packed) continue;
-                    const float* b = job.b.at + matrix * job.b.batch;
-                    if (column != packed_column)
-                        end = cover<PANEL>(list, packed, depth, column, column, least(column + width, job.columns));
-                    if (column != packed_column || b != packed_matrix)
-                        for (const Panels* panels = list; panels < end; panels++) pack(job, b, *panels);
-                    packed_matrix = b, packed_column = column;
-                    multiply(job, matrix, top, list, end, gathers ? packed + floats : nullptr);
+// Copies a matrix (depth, columns) into panels of a width, each of which has one row for each word of the sum.
+template <bool ROUNDED>
+static void pack(float* packed, Int panel, Int panel_words, const Matrices from, Int depth, Int columns) {
+    const Int words = parts(depth, 1 + ROUNDED);
+    for (Int left = 0; left < columns; left += panel, packed += panel_words)
+        if (from.column == 1)
+            for (Int word = 0; word < words; word++) {
+                const Int k = word * (1 + ROUNDED);
+                const float* row = from.at + k * from.row + left;
+                for (Int column = 0; column < panel; column += LANES) {
+                    const First used = columns - left - column;
+                    V value = used.load(row + column);
+                    __builtin_prefetch(row + column + panel);
+                    if constexpr (ROUNDED) {
+                        __builtin_prefetch(row + from.row + column + panel);
+                        value = across(value, k + 1 < depth ? used.load(row + from.row + column) : V{});
+                    }
+                    store(packed + word * panel + column, value);
                 }
-        free(packed);
+            }
+        else
+            for (Int column = left; column < left + panel; column += LANES)
+                for (Int word = 0; word < words; word += LANES) {
+                    V square[LANES];
+                    UNROLLED for (int i = 0; i < LANES; i++) {
+                        const float* row = from.at + (column + i) * from.column;
+                        __builtin_prefetch(row + LANES * from.column + word * (1 + ROUNDED));
+                        square[i] = column + i < columns ? words_along<ROUNDED>(row, word, depth) : V{};
+                    }
+                    turn(square);
+                    UNROLLED for (int i = 0; i < LANES; i++)
+                        if (word + i < words) store(packed + (word + i) * panel + column - left, square[i]);
+                }
+}
+
+INLINE Matrices from(const Matrices& all, Int matrix, Int row, Int column) {
+    return {all.at ? all.at + matrix * all.batch + row * all.row + column * all.column : nullptr,
+            all.batch, all.row, all.column};
+}
+
+// One thread's share of a product. It copies blocks of `a` that are to be rounded, or that are laid out by columns and
+// so have each entry of a row on a page of its own. The copies of a window's frames serve the next frames too.
+template <bool ROUNDED> struct Multiplier {
+    const Product& job;
+    const Tiling<ROUNDED> tiling;
+    const Int words, padded, width, window;
+    const bool by_columns, copies;
+    float *packed, *copied;
+    const float *packed_from = nullptr, *copied_from[LONGEST_WINDOW] = {};
+    Int copied_rows = 0;
+
+    Multiplier(const Product& job)
+        : job(job), tiling(job.columns), words(parts(job.depth, 1 + ROUNDED)), padded(parts(words, LANES) * LANES),
+          width(tiling.panel * (1 + least(PACKED_WORDS / (job.taps * words), BLOCK_COLUMNS - 1) / tiling.panel)),
+          window((job.taps - 1) * job.gap + 1), by_columns(job.a.column != 1),
+          copies(ROUNDED || job.a.column > BLOCK_ROWS) {
+        const Int size = job.taps * words * least(width, parts(job.columns, tiling.panel) * tiling.panel);
+        packed = (float*)aligned_alloc(64, parts(size + copies * window * padded * BLOCK_ROWS, LINE) * 64);
+        copied = packed + size;
+    }
+    ~Multiplier() { free(packed); }
+
+    void multiply(Int matrix, Int top, Int left) {
+        const Int rows = least(BLOCK_ROWS, job.rows - top), period = job.table.batch;
+        Block block;
+        block.words = words, block.packed = packed, block.panel_words = job.taps * words * tiling.panel;
+        block.columns = least(width, job.columns - left), block.relu = job.relu;
+        block.out = from(job.out, matrix, top, left), block.table = from(job.table, 0, 0, left);
+        block.plus = from(job.plus, matrix, top, left), block.gate = from(job.gate, matrix, top, left);
+        block.a_row = copies && !by_columns ? padded : job.a.row;
+        block.a_column = copies && by_columns ? BLOCK_ROWS : job.a.column;
+        if (const float* b = from(job.b, matrix, 0, left).at; b != std::exchange(packed_from, b))
+            for (Int tap = 0; tap < job.taps; tap++)
+                pack<ROUNDED>(packed + tap * words * tiling.panel, tiling.panel, block.panel_words,
+                              from(job.b, matrix, tap * job.depth, left), job.depth, block.columns);
+        if (rows != std::exchange(copied_rows, rows)) memset(copied_from, 0, sizeof copied_from);
+        Copy pending[MOST_TAPS];
+        const int count = find_terms(matrix, top, rows, block, pending);
+        Int phase = period > 1 ? (matrix * job.rows + top) % period : 0;
+        tiling.over(rows, [&](int row, int height) {
+            for (int n = 0; n < count; n++) round_rows(pending[n], row, height);
+            tiling.of_height[height](block, row, phase);
+            if (period > 1) for (phase += height; phase >= period;) phase -= period;
+        });
+    }
+
+    struct Copy { float* to; const float* from; };
+
+    // Gives the number of copies that are left to `round_rows`, where reading memory overlaps with the tiles' work.
+    int find_terms(uint32_t matrix, Int top, Int rows, Block& block, Copy* pending) {
+        const int person = matrix / uint32_t(job.out_frames), frame = matrix % uint32_t(job.out_frames);
+        const int stride = job.stride;
+        int count = block.count = 0;
+        for (int tap = 0; tap < job.taps; tap++) {
+            const int shift = (tap - job.taps / 2) * job.gap;
+            int source = job.transposed ? frame - shift : frame * stride + shift;
+            if (job.transposed && stride > 1) source = source % stride ? -1 : source / stride;
+            if (source < 0 || source >= job.a_frames) continue;
+            const float* a = from(job.a, person * job.a_frames + source, top, 0).at;
+            const int slot = copies ? source % int(window) : 0;
+            float* copy = copied + slot * padded * BLOCK_ROWS;
+            if (copies && a != std::exchange(copied_from[slot], a)) {
+                if (by_columns) pack<ROUNDED>(copy, BLOCK_ROWS, 0, {(float*)a, 0, job.a.column, 1}, job.depth, rows);
+                else pending[count++] = {copy, a};
+            }
+            block.terms[block.count++] = {copies ? copy : a, tap * words};
+        }
+        return count;
+    }
+
+    void round_rows(const Copy copy, int first, int height) const {
+        const Int a_row = job.a.row, depth = job.depth, padded = this->padded;
+        for (Int word = 0; word < padded; word += LANES)
+            for (Int row = first; row < first + height; row++) {
+                const float* a = copy.from + row * a_row;
+                __builtin_prefetch(a + 2 * height * a_row + 2 * word);
+                __builtin_prefetch(a + 2 * height * a_row + 2 * word + LINE);
+                store(copy.to + row * padded + word, words_along<ROUNDED>(a, word, depth));
+            }
+    }
+};
+
+template <bool ROUNDED> static int multiply(const Product& job) {
+    // Down the frames first if they are a convolution's, whose windows overlap.
+    const Int down = parts(job.rows, BLOCK_ROWS), blocks = job.batch * down;
+    const bool overlaps = job.taps > 1;
+    int failed = 0;
+#pragma omp parallel num_threads(job.threads) if (job.batch * job.rows * job.taps * job.depth * job.columns > SMALL_JOB)
+    {
+        Multiplier<ROUNDED> own(job);
+        if (!own.packed) __atomic_store_n(&failed, 1, __ATOMIC_RELAXED);
+        const Int across = parts(job.columns, own.width);
+#pragma omp for collapse(2) schedule(static) nowait
+        for (Int part = 0; part < across; part++)
+            for (Int block = 0; block < blocks; block++) {
+                const Int matrix = overlaps ? block % job.batch : block / down;
+                const Int top = overlaps ? block / job.batch : block % down;
+                if (own.packed) own.multiply(matrix, top * BLOCK_ROWS, part * own.width);
+            }
     }
     return failed;
 }
 
+// Gives 1 if memory ran out.
+extern "C" int product(const Product* job) {
+    if (!(job->batch && job->rows && job->columns)) return 0;
+    return job->rounded ? multiply<ROUNDS>(*job) : multiply<false>(*job);
+}
+
 // out = the maximum of `in` over three frames, times `scale`, plus `shift` and `plus`, and then perhaps a ReLU. With
-// `in_gradient`, `out` is given as the gradient before that ReLU, and the first of the largest frames gets it.
+// `in_gradient`, `out` is given as the gradient before that ReLU, and the first of the largest frames gets it,
+// if it is positive: `in` has passed a ReLU of its own.
 struct Pooling {
     Matrices out, in, plus, in_gradient;
     const float *scale, *shift;
     Int persons, in_frames, out_frames, stride, rows, columns, relu, threads;
 };
 
-template <int L> static void pool_frame(const Pooling& job, Int person, Int frame, Int column) {
-    typedef typename Floats<L>::Vector V;
+static void pool_frame(const Pooling& job, Int person, Int frame) {
     const Int middle = person * job.in_frames + frame * job.stride, matrix = person * job.out_frames + frame;
     const Int before = middle - (frame > 0), after = middle + (frame * job.stride + 1 < job.in_frames);
-    for (; column + L <= job.columns; column += L) {
-        const V scale = load<V>(job.scale + column), shift = load<V>(job.shift + column);
+    for (Int column = 0; column < job.columns; column += LANES) {
+        const First used = job.columns - column;
+        const V scale = used.load(job.scale + column), shift = used.load(job.shift + column);
         for (Int row = 0; row < job.rows; row++) {
             auto at = [&](const Matrices& all, Int n) { return all.at + n * all.batch + row * all.row + column; };
-            const V a = load<V>(at(job.in, before)), b = load<V>(at(job.in, middle)), c = load<V>(at(job.in, after));
+            const V a = used.load(at(job.in, before)), b = used.load(at(job.in, middle));
+            const V c = used.load(at(job.in, after));
             const auto second = (b > a) | (b != b);
             const V most = second ? b : a;
             const auto third = (c > most) | (c != c);
             if (job.in_gradient.at) {
-                const V gradient = scale * load<V>(at(job.out, matrix)), earlier = third ? V{} : gradient;
-                auto add = [](float* to, V part) { store(to, load<V>(to) + part); };
+                const V gradient = (third ? c : most) <= 0 ? V{} : scale * used.load(at(job.out, matrix));
+                const V earlier = third ? V{} : gradient;
+                auto add = [&](float* to, V part) { used.store(to, used.load(to) + part); };
                 add(at(job.in_gradient, before), second ? V{} : earlier);
                 add(at(job.in_gradient, middle), second ? earlier : V{});
                 add(at(job.in_gradient, after), third ? gradient : V{});
             } else {
                 V value = (third ? c : most) * scale + shift;
-                if (job.plus.at) value += load<V>(at(job.plus, matrix));
-                store(at(job.out, matrix), job.relu ? rectified(value) : value);
+                if (job.plus.at) value += used.load(at(job.plus, matrix));
+                used.store(at(job.out, matrix), job.relu ? rectified(value) : value);
             }
         }
     }
-    if constexpr (L > 1) pool_frame<L / 2>(job, person, frame, column);
 }
 
 extern "C" int pool(const Pooling* given) {
     const Pooling job = *given;
 #pragma omp parallel for num_threads(job.threads) schedule(static)
     for (Int person = 0; person < job.persons; person++)
-        for (Int frame = 0; frame < job.out_frames; frame++) pool_frame<LANES>(job, person, frame, 0);
+        for (Int frame = 0; frame < job.out_frames; frame++) pool_frame(job, person, frame);
     return 0;
 }
 
@@ -303,25 +420,27 @@ struct Transpose {
 };
 
 extern "C" int transpose(const Transpose* given) {
-    static const float ZEROS[64] = {};
     const Transpose job = *given;
+    const Int across = parts(job.columns, LANES), down = parts(job.rows, LANES), wide = across > down;
+    // The inner loop is over the shorter side, so that the tensor with long rows is read or written as a few streams.
 #pragma omp parallel for num_threads(job.threads) schedule(static) if (job.rows * job.columns > SMALL_JOB / 8)
-    for (Int top = 0; top < job.rows; top += 64)
-        for (Int left = 0; left < job.columns; left += 64) {
-            const Int rows = least(64, job.rows - top), columns = least(64, job.columns - left);
-            float turned[64 * 64];
-            const float* in = job.in.at + left * job.in.row + top;
-            for (Int column = 0; column < columns; column++)
-                for (Int line = 0; line < rows; line += LINE) __builtin_prefetch(in + column * job.in.row + line, 0, 2);
-            turn(turned, 64, in, job.in.row, rows, columns);
-            for (Int row = 0; row < rows; row++) {
-                float* out = job.out.at + (top + row) * job.out.row + left;
-                const float* plus = job.plus.at ? job.plus.at + (top + row) * job.plus.row + left : ZEROS;
-                const float floor = job.relu ? 0 : -__builtin_inff();
-                _Pragma("omp simd") for (Int column = 0; column < columns; column++) {
-                    const float value = turned[64 * row + column] + plus[column];
-                    out[column] = value < floor ? floor : value;
-                }
+    for (Int outer = 0; outer < (wide ? across : down); outer++)
+        for (Int inner = 0; inner < (wide ? down : across); inner++) {
+            const Int top = LANES * (wide ? inner : outer), left = LANES * (wide ? outer : inner);
+            const First rows = job.rows - top, columns = job.columns - left;
+            V square[LANES];
+            UNROLLED for (int i = 0; i < LANES; i++) {
+                const float* in = job.in.at + (left + i) * job.in.row + top;
+                __builtin_prefetch(in + (wide ? LANES * job.in.row : 2 * LINE));
+                square[i] = left + i < job.columns ? rows.load(in) : V{};
+            }
+            turn(square);
+            UNROLLED for (int i = 0; i < LANES; i++) {
+                if (top + i >= job.rows) break;
+                float* out = job.out.at + (top + i) * job.out.row + left;
+                __builtin_prefetch(out + (wide ? 2 * LINE : LANES * job.out.row));
+                if (job.plus.at) square[i] += columns.load(job.plus.at + (top + i) * job.plus.row + left);
+                columns.store(out, job.relu ? rectified(square[i]) : square[i]);
             }
         }
     return 0;

@@ -8,7 +8,9 @@ import shutil
 import struct
 import subprocess
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -18,21 +20,24 @@ from torch import Tensor
 
 from skelbbc.core.errors import reason
 from skelbbc.core.files import atomic, digest
-from skelbbc.core.machine import cache_home
+from skelbbc.core.machine import cache_home, features
 from skelbbc.core.progress import log
 
 SOURCE = Path(__file__).with_suffix(".cpp")
-MOST_TAPS = 16
+MOST_TAPS, _LONGEST_WINDOW = 16, 64
 
+_ROUNDED_DEPTH = 12  # rounding the operands of a shorter sum costs more than it saves
 _FLAGS = "-std=c++17 -O2 -ffp-contract=fast -fno-exceptions -fopenmp -shared -fPIC"
 _INSTRUCTIONS = {"AVX2": "-mavx2 -mfma", "AVX512": "-mavx512f -mavx512vl -mavx512dq -mavx512bw -mfma"}
 _ABSENT = 0, 0, 0, 0
+_rounded = ContextVar("rounded", default=False)
 
 
 @cache
 def library() -> ctypes.CDLL | None:
     """The compiled kernels, or `None` without a C++ compiler that has OpenMP. They are kept in `cache_home`."""
     flags = f"{_FLAGS} {_INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), '')}".split()
+    flags += ["-mavx512bf16"] * ("-mavx512f" in flags and "avx512_bf16" in features())
     key = digest([SOURCE.read_text(), flags, platform.system(), platform.machine(), platform.libc_ver()])
     kept = cache_home() / "kernels" / f"{key}.so"
     with suppress(OSError):
@@ -41,6 +46,8 @@ def library() -> ctypes.CDLL | None:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             built = Path(folder) / kept.name
             compiler = shlex.split(os.environ.get("CXX") or "c++")
+            if shutil.which(compiler[0]):
+                log.info("Compiling the fast path's CPU kernels, once for this machine. --no-compile skips this.")
             subprocess.run([*compiler, *flags, SOURCE, "-o", built], check=True, capture_output=True)
             with suppress(OSError), atomic(kept) as partial:
                 shutil.copy(built, partial)
@@ -48,6 +55,25 @@ def library() -> ctypes.CDLL | None:
     except (OSError, subprocess.CalledProcessError) as error:
         log.debug("The fast path runs without its CPU kernels, which need a C++ compiler (%s).", reason(error))
         return None
+
+
+def can_round() -> bool:
+    """Whether the kernels can multiply in bfloat16 on this processor."""
+    return (built := library()) is not None and bool(built.rounds())
+
+
+@contextmanager
+def rounding(on: bool) -> Iterator[None]:
+    """Within the block, products multiply in bfloat16 if they can. Their sums and all tensors stay in float32."""
+    token = _rounded.set(on)
+    try:
+        yield
+    finally:
+        _rounded.reset(token)
+
+
+def is_rounding() -> bool:
+    return _rounded.get()
 
 
 class Window(NamedTuple):
@@ -98,11 +124,13 @@ def product(
     plus: Tensor | None = None,
     relu: bool = False,
     *,
+    gate: Tensor | None = None,
     out: Tensor | None = None,
     window: Window | None = None,
     transposed: bool = False,
 ) -> Tensor:
-    """As `products.product`. `out` may be some columns of a wider tensor, but shares no memory with the others.
+    """As `products.product`. `out` may be some columns of a wider tensor, and shares memory with no other but `plus`,
+    which it may be. Where `gate` is not positive the result is zero, as the gradient before a ReLU that gave it.
 
     With a `window` it is a convolution: `a` is (persons·frames, rows, in) and `b` is (taps·in, out). `transposed` makes
     it go from the kept frames to all, as the input gradient does.
@@ -111,21 +139,24 @@ def product(
     batch, columns, time = a.shape[:-2] or b.shape[:-2], b.shape[-1], (1, 1, 1, 1, 1, 0)
     if window is not None:
         given, made = (window.kept, window.frames) if transposed else (window.frames, window.kept)
-        _require(a.ndim == 3 and b.ndim == 2 and len(a) % given == 0 and window.taps <= MOST_TAPS, a, b)
+        short = window.taps <= MOST_TAPS and (window.taps - 1) * window.gap < _LONGEST_WINDOW
+        _require(a.ndim == 3 and b.ndim == 2 and len(a) % given == 0 and short, a, b)
         batch, time = torch.Size([len(a) // given * made]), (window.taps, given, made, *window[2:], transposed)
     shape = (*batch, rows, columns)
     out = a.new_empty(shape) if out is None else out
     fits = b.shape[-2] == time[0] * depth > 0 and b.shape[:-2] in ((), batch) and len(shape) <= 3
-    _require(fits and out.shape == shape and out.stride(-1) == 1 and (plus is None or plus.shape == shape), a, b, plus)
+    fits &= (plus is None or plus.shape == shape) and (gate is None or gate.shape == shape)
+    _require(fits and out.shape == shape and (columns == 1 or out.stride(-1) == 1), a, b, plus, gate)
     repeated: tuple[int, ...] = _ABSENT
     if table is not None:
         table = _by_rows(table if table.ndim == 2 else table[None])
         _require(len(table) > 0 and table.shape[1] in (1, columns), b, table)
         repeated = _matrices(table)[0], len(table), table.stride(0), table.shape[1] > 1
     a, b = _by_rows_or_columns(a) if window is None else _by_rows(a), _by_rows_or_columns(b)
-    plus = None if plus is None else _by_rows(plus)
-    sizes = batch.numel(), rows, depth, columns, relu, torch.get_num_threads()
-    _call("product", *_matrices(out), *_matrices(a), *_matrices(b), *repeated, *_matrices(plus), *sizes, *time)
+    plus, gate = None if plus is None else _by_rows(plus), None if gate is None else _by_rows(gate)
+    sizes = batch.numel(), rows, depth, columns, relu, _rounded.get() and depth >= _ROUNDED_DEPTH
+    tensors = *_matrices(out), *_matrices(a), *_matrices(b), *repeated, *_matrices(plus), *_matrices(gate)
+    _call("product", *tensors, *sizes, torch.get_num_threads(), *time)
     return out
 
 
@@ -141,7 +172,8 @@ def pool(
     gradient: Tensor | None = None,
 ) -> None:
     """Write to `out` the maximum of `inputs` over three frames, scaled and shifted. Both are (persons·frames, rows,
-    channels). With `gradient`, `out` is the gradient of that result, and the gradient of `inputs` is added there."""
+    channels). With `gradient`, `out` is the gradient of that result, and that before the ReLU which gave `inputs` is
+    added there."""
     (poses, rows, columns), tensors = inputs.shape, (out, inputs, plus, gradient)
     persons, fits = poses // window.frames, all(each is None or each.stride(-1) == 1 for each in tensors)
     fits &= out.shape == (persons * window.kept, rows, columns) and scale.shape == shift.shape == (columns,)

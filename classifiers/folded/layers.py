@@ -169,12 +169,12 @@ class _Branches(torch.autograd.Function):
         gradient = before_relu(gradient, outputs).contiguous()
         outs, inner = (
             gradient.view(-1, narrow.shape[1], gradient.shape[1]).split(unit.width, 2),
-            torch.zeros_like(narrow),
+            torch.empty_like(narrow),
         )
-        ins = inner.split(unit.width, 2)
+        ins, gates = inner.split(unit.width, 2), narrow.split(unit.width, 2)
         for n, (taps, window) in enumerate(zip(unit.taps, unit.windows(every_kept.frames), strict=True)):
-            convolution_gradient(outs[n], taps.weight, window, out=ins[n])
-        kernels.pool(outs[-2], narrow[..., -unit.width :], unit.scale, unit.shift, every_kept, gradient=ins[-1])
-        direct = kernels.product(outs[-1], unit.direct.weight.T, window=every_kept, transposed=True).flatten(0, 1)
-        of_rows = kernels.product(before_relu(inner, narrow).flatten(0, 1), unit.first.weight.T, plus=direct)
+            convolution_gradient(outs[n], taps.weight, window, gates[n], ins[n])
+        kernels.pool(outs[-2], gates[-1], unit.scale, unit.shift, every_kept, gradient=ins[-1].zero_())
+        of_rows = kernels.product(outs[-1], unit.direct.weight.T, window=every_kept, transposed=True).flatten(0, 1)
+        kernels.product(inner.flatten(0, 1), unit.first.weight.T, plus=of_rows, out=of_rows)
         return of_rows, gradient if ctx.needs_input_grad[1] else None, None, None, None, None

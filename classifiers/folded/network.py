@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from skelbbc.classifiers.folded.compiling import Compiler
 from skelbbc.classifiers.folded.layers import Constants, Layers, Map, merged, scale_and_shift
 from skelbbc.classifiers.folded.products import Routine, run_by
-from skelbbc.classifiers.folded.routines import fastest_routine, is_ordinary
+from skelbbc.classifiers.folded.routines import fastest_routine, is_ordinary, kernels_round_fastest
 from skelbbc.classifiers.layers import GraphNetwork, check_slots
 from skelbbc.core.bfloat16 import Bfloat16Switch
 from skelbbc.core.freezing import fast_path_settings
@@ -34,15 +34,20 @@ class Folded(Constants):
         self.compiler, self.switch = Compiler(), Bfloat16Switch()
 
     def run(self, sequences: Tensor) -> Tensor:
-        body = self.switch.copy_of(self.body, sequences.device) if self.switch.applies(sequences) else self.body
+        body, rounded, compile = self.body, self.switch.applies(sequences), self.compiler.enabled
+        by_kernels = rounded and is_ordinary(sequences) and self.routine != "torch" and kernels_round_fastest(compile)
+        if rounded and not by_kernels:
+            body = self.switch.copy_of(body, sequences.device)
         inputs = sequences.to(next(body.buffers()).dtype)
         if inputs.is_cuda:
             features = self.compiler.run(body, inputs)
         else:
-            routine = (self.routine or fastest_routine(self.compiler.enabled)) if is_ordinary(inputs) else None
+            routine: Routine = "torch"
+            if is_ordinary(inputs):
+                routine = "kernels" if by_kernels else self.routine or fastest_routine(compile)
             chunk = self.chunk * (_LONGER if routine == "kernels" else 1)
             parts = inputs.tensor_split(min(len(inputs), 1 + inputs.shape[:3].numel() // chunk))
-            features = torch.cat([body(part) if routine is None else run_by(routine, body, part) for part in parts])
+            features = torch.cat([run_by(routine, body, part, by_kernels) for part in parts])
         return features.to(sequences.dtype)
 
     def forward_head(self, features: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ class Context(Protocol):
     needs_input_grad: tuple[bool, ...]
     saved_tensors: tuple[Tensor, ...]
     body: Body
+    rounded: bool
     window: Window
     by_rows: tuple[bool, bool]
 
@@ -37,12 +38,15 @@ def routine() -> Routine:
     return "torch" if torch.compiler.is_compiling() else _routine.get()
 
 
-def run_by(chosen: Routine, body: Body, inputs: Tensor) -> Tensor:
-    """`body(inputs)`, with its products by that routine."""
+def run_by(chosen: Routine, body: Body, inputs: Tensor, rounded: bool = False) -> Tensor:
+    """`body(inputs)`, with its products by that routine. With `rounded` the kernels multiply in bfloat16."""
+    if chosen == routine() == "torch":  # torch.compile cannot trace a context variable
+        return body(inputs)
     token = _routine.set(chosen)
     try:
         differentiated = chosen == "kernels" and inputs.requires_grad and torch.is_grad_enabled()
-        return _FirstOrder.apply(inputs, body) if differentiated else body(inputs)
+        with kernels.rounding(rounded):
+            return _FirstOrder.apply(inputs, body) if differentiated else body(inputs)
     finally:
         _routine.reset(token)
 
@@ -54,7 +58,7 @@ class _FirstOrder(torch.autograd.Function):
     def forward(ctx: Context, inputs: Tensor, body: Body) -> Tensor:
         with torch.enable_grad():
             outputs = body(leaf := inputs.detach().requires_grad_())
-        ctx.body = body
+        ctx.body, ctx.rounded = body, kernels.is_rounding()
         ctx.save_for_backward(inputs, leaf, outputs)
         return outputs.detach()
 
@@ -63,7 +67,8 @@ class _FirstOrder(torch.autograd.Function):
         inputs, leaf, outputs = ctx.saved_tensors
         if again := torch.is_grad_enabled():
             leaf, outputs = inputs, run_by("torch", ctx.body, inputs)
-        return torch.autograd.grad(outputs, leaf, gradient, retain_graph=True, create_graph=again)[0], None
+        with kernels.rounding(ctx.rounded):
+            return torch.autograd.grad(outputs, leaf, gradient, retain_graph=True, create_graph=again)[0], None
 
 
 def before_relu(gradient: Tensor, outputs: Tensor | None) -> Tensor:
@@ -154,7 +159,7 @@ class _SummedProducts(torch.autograd.Function):
         ctx.save_for_backward(a, b)
         outputs = kernels.product(a[0], b[0], shift.repeat_interleave(a.shape[2])[:, None])
         for pair in zip(a[1:], b[1:], strict=True):
-            outputs = kernels.product(*pair, plus=outputs)
+            kernels.product(*pair, plus=outputs, out=outputs)
         return outputs
 
     @staticmethod
@@ -206,10 +211,12 @@ def convolved(
     return (outputs.relu_() if relu else outputs).permute(0, 2, 3, 1).flatten(0, 1)
 
 
-def convolution_gradient(gradient: Tensor, taps: Tensor, window: Window, out: Tensor | None = None) -> Tensor:
+def convolution_gradient(
+    gradient: Tensor, taps: Tensor, window: Window, gate: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
     """Of the poses that `convolved` took, by the kernels."""
     matrices = taps.transpose(0, 1).reshape(-1, taps.shape[-1])
-    return kernels.product(gradient, matrices, out=out, window=window, transposed=True)
+    return kernels.product(gradient, matrices, gate=gate, out=out, window=window, transposed=True)
 
 
 class _Convolved(torch.autograd.Function):

@@ -11,7 +11,7 @@ from skelbbc.classifiers.folded.products import Routine, product, run_by
 from skelbbc.core.machine import fastest
 from skelbbc.core.progress import log
 
-_VERSION = 1  # raise it when a routine's speed changes, so that machines are measured again
+_VERSION = 2  # raise it when a routine's speed changes, so that machines are measured again
 _JOINTS, _WIDTHS = 25, (64, 16, 64, 192, 64)
 
 
@@ -27,9 +27,9 @@ def is_ordinary(inputs: Tensor) -> bool:
     )
 
 
-def sample_pass(routine: Routine, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The input gradient of a few layers with a backbone's shapes."""
-    poses, weights, graphs = _sample(dtype)
+def sample_pass(routine: Routine, rounded: bool = False) -> Tensor:
+    """The input gradient of a few layers with a backbone's shapes, perhaps in bfloat16."""
+    poses, weights, graphs = _sample(torch.bfloat16 if rounded and routine == "torch" else torch.float32)
 
     def body(rows: Tensor) -> Tensor:
         for weight in weights:
@@ -37,7 +37,7 @@ def sample_pass(routine: Routine, dtype: torch.dtype = torch.float32) -> Tensor:
         return product(graphs, rows.view(len(graphs), _JOINTS, -1))
 
     with torch.inference_mode(False), torch.enable_grad():
-        outputs = run_by(routine, body, leaf := poses.detach().requires_grad_())
+        outputs = run_by(routine, body, leaf := poses.detach().requires_grad_(), rounded)
         return torch.autograd.grad(outputs, leaf, outputs.detach())[0]
 
 
@@ -80,3 +80,17 @@ def fastest_routine(compile: bool) -> Routine:
 @cache
 def _fastest_routine(compile: bool, threads: int) -> Routine:
     return fastest(["products", _VERSION], {name: partial(sample_pass, name) for name in available(compile)}, 1.05)
+
+
+def kernels_round_fastest(compile: bool) -> bool:
+    """Whether products in bfloat16 are to be by the kernels. A processor with matrix units does them faster in torch."""
+    return compile and _kernels_round_fastest(torch.get_num_threads())
+
+
+@cache
+def _kernels_round_fastest(threads: int) -> bool:
+    if not (_kernels_work() and kernels.can_round()):
+        return False
+    routines: tuple[Routine, ...] = "kernels", "torch"
+    jobs = {name: partial(sample_pass, name, rounded=True) for name in routines}
+    return fastest(["products in bfloat16", _VERSION], jobs, 1.3) == "kernels"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from skelbbc.core import machine
 from skelbbc.core.trial import Trial
 
-_GAIN = 1.2  # how many times faster bfloat16 must be, to be worth its rounding
+_GAIN = 1.1  # how many times faster bfloat16 must be, to be worth its rounding
 # The least cosine between the gradients in the two precisions: for every example, and for the median one.
 _WORST_COSINE, _USUAL_COSINE = 0.8, 0.95
 

@@ -18,6 +18,8 @@ from skelbbc.core.files import atomic, digest
 Name = TypeVar("Name", bound=str)
 
 _ROUNDS, _SECONDS = 5, 1.0  # the most of each, but there are always two rounds
+# A thread's own time leaves out its waits for a busy machine. On Windows it is too coarse.
+_clock = time.perf_counter if os.name == "nt" else time.thread_time
 _chosen: dict[Path, str] = {}
 
 
@@ -27,20 +29,26 @@ def cache_home() -> Path:
 
 
 @cache
-def processor() -> str:
+def _reported(*names: str) -> str:
+    """What Linux says of the first processor under one of these names."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(names)), "")
+
+
+def processor() -> str:
+    return _reported("model name") or platform.processor() or platform.machine()
+
+
+def features() -> list[str]:
+    """The processor's instruction sets, on Linux."""
+    return _reported("flags", "Features").split()
 
 
 @cache
 def _hardware() -> list[str]:
     """A cloud may give several processors one name, so their instruction sets count too."""
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return [processor(), digest(features), torch.backends.cpu.get_cpu_capability(), torch.__version__]
+    return [processor(), digest(features()), torch.backends.cpu.get_cpu_capability(), torch.__version__]
 
 
 def shortest_times(jobs: Mapping[Name, Callable[[], object]]) -> dict[Name, float]:
@@ -50,9 +58,9 @@ def shortest_times(jobs: Mapping[Name, Callable[[], object]]) -> dict[Name, floa
         if done >= 2 and time.perf_counter() - begun > _SECONDS:
             break
         for name, job in jobs.items():
-            start = time.perf_counter()
+            start = _clock()
             job()
-            times[name] = min(times[name], time.perf_counter() - start)
+            times[name] = min(times[name], _clock() - start)
     return times
 
 
