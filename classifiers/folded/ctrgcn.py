@@ -7,7 +7,7 @@ from torch import Tensor
 
 from skelbbc.classifiers.folded.layers import Constants, Map, Skip, TemporalUnit, merged, scale_and_shift, stacked
 from skelbbc.classifiers.folded.network import Blocks, FoldedGraphNetwork
-from skelbbc.classifiers.folded.products import product, routine, summed_products, transposed
+from skelbbc.classifiers.folded.products import mixed_by_channel, product, routine
 
 if TYPE_CHECKING:  # the plain network's module imports this one
     from skelbbc.classifiers import ctrgcn
@@ -45,10 +45,17 @@ class GraphUnit(Constants):
         ends = self.ends(pose.view(-1, rows.shape[1])).T.contiguous().view(2, 3, -1, persons, joints)
         relations = _tanh_of_difference(ends[0, ..., None, :], ends[1, ..., None])
         relations = torch.cat([relations, self.shared.expand(-1, -1, persons, -1, -1)], 1).flatten(2)
+        if routine() == "kernels":  # which keep the channels last
+            graphs = product(relations.mT, self.refining.mT).view(3, persons, joints, joints, -1)
+            values = product(rows, self.values.T, self.offsets[:, 0]).view(persons, frames, joints, 3, -1)
+            plus = self.down(rows).view(persons, frames, joints, -1).contiguous()
+            return mixed_by_channel(values.movedim(3, 0), graphs, self.shift, plus).flatten(0, 2)
         graphs = product(self.refining, relations).view(3, -1, joints, joints)
         values = product(self.values, rows.T, self.offsets).view(3, -1, frames, joints)
-        mixed = summed_products(values, graphs, self.shift.repeat_interleave(persons))
-        return transposed(mixed.view(len(self.shift), -1), self.down(rows), relu=True)
+        mixed = self.shift.repeat_interleave(persons)[:, None, None]
+        for n, pair in enumerate(zip(values.unbind(), graphs.unbind(), strict=True)):
+            mixed = mixed.baddbmm_(*pair) if n else torch.baddbmm(mixed, *pair)
+        return torch.add(self.down(rows), mixed.view(len(self.shift), -1).T).contiguous().relu_()
 
 
 class Block(Constants):

@@ -44,6 +44,7 @@ INLINE Int least(Int a, Int b) { return a < b ? a : b; }
 INLINE Int parts(Int whole, Int part) { return (whole + part - 1) / part; }
 INLINE V load(const float* from) { V value; memcpy(&value, from, sizeof value); return value; }
 INLINE void store(float* to, V value) { memcpy(to, &value, sizeof value); }
+INLINE V spread(const float* from) { int32_t word; memcpy(&word, from, 4); return (V)(Words{} + word); }
 INLINE V rectified(V value) { return value < 0 ? V{} : value; }  // NaN stays NaN
 
 // The first `count` lanes of a register. The others are loaded as zeros, and their memory is never touched.
@@ -82,13 +83,16 @@ INLINE V across(V first, V second) {
     const Words order = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
     return (V)_mm512_permutexvar_epi16((__m512i)order, (__m512i)along(first, second));
 }
-INLINE V add_pairs(V sum, const float* a, V b) {
-    return _mm512_dpbf16_ps(sum, (__m512bh)b, (__m512bh)_mm512_set1_ps(*a));
-}
+INLINE V add_pairs(V sum, V a, V b) { return _mm512_dpbf16_ps(sum, (__m512bh)b, (__m512bh)a); }
 #else
 constexpr bool ROUNDS = false;
-V along(V, V), across(V, V), add_pairs(V, const float*, V);  // never called
+V along(V, V), across(V, V), add_pairs(V, V, V);  // never called
 #endif
+
+template <bool ROUNDED> INLINE V add_products(V sum, V a, V b) {
+    if constexpr (ROUNDED) return add_pairs(sum, a, b);
+    return sum + a * b;
+}
 
 extern "C" int rounds() { return ROUNDS; }
 
@@ -116,15 +120,20 @@ INLINE void turn(V (&square)[LANES]) {
 // A batch of matrices, and the floats from one batch, row and column to the next.
 struct Matrices { float* at; Int batch, row, column; };
 
+// Some graphs over `nodes` rows. Graph g gives node n the entries from starts[n * graphs + g] up to the next start.
+struct Graphs { const int32_t *starts, *sources; const float* weights; Int nodes; };
+
 // out = a @ b + table + plus, and then perhaps a ReLU. The rows of `table` repeat with the period `table.batch`.
 // Where `gate` is not positive, `out` is zero: so a gradient passes the ReLU that gave `gate`.
 //
 // With several taps it is a convolution in time. The batch then counts persons and frames, `b` is the taps' matrices
 // one below the other, and each frame of `out` sums over some frames of `a`. `transposed` gives its input gradient.
+// With `graphs` it is a graph convolution, whose taps are the graphs: each mixes the rows of every pose of `a`.
 struct Product {
     Matrices out, a, b, table, plus, gate;
     Int batch, rows, depth, columns, relu, rounded, threads;
     Int taps, a_frames, out_frames, stride, gap, transposed;
+    Graphs graphs;
 };
 
 // What a tile sums over: some rows of `a`, and the row of the packed panel at which their matrix of `b` starts.
@@ -155,10 +164,8 @@ template <bool ROUNDED, int VECTORS, int ROWS> static void tiles(const Block& bl
             const float *a = block.terms[term].a + row * a_row, *b = packed + block.terms[term].first * PANEL;
             for (const float* end = b + words * PANEL; b < end; a += a_column, b += PANEL)
                 UNROLLED for (int r = 0; r < ROWS; r++)
-                    UNROLLED for (int v = 0; v < VECTORS; v++) {
-                        if constexpr (ROUNDED) sums[r][v] = add_pairs(sums[r][v], a + r * a_row, load(b + v * LANES));
-                        else sums[r][v] += a[r * a_row] * load(b + v * LANES);
-                    }
+                    UNROLLED for (int v = 0; v < VECTORS; v++)
+                        sums[r][v] = add_products<ROUNDED>(sums[r][v], spread(a + r * a_row), load(b + v * LANES));
         }
         First used[VECTORS];
         UNROLLED for (int v = 0; v < VECTORS; v++) used[v] = block.columns - column - v * LANES;
@@ -273,7 +280,7 @@ template <bool ROUNDED> struct Multiplier {
         : job(job), tiling(job.columns), words(parts(job.depth, 1 + ROUNDED)), padded(parts(words, LANES) * LANES),
           width(tiling.panel * (1 + least(PACKED_WORDS / (job.taps * words), BLOCK_COLUMNS - 1) / tiling.panel)),
           window((job.taps - 1) * job.gap + 1), by_columns(job.a.column != 1),
-          copies(ROUNDED || job.a.column > BLOCK_ROWS) {
+          copies(ROUNDED || job.graphs.nodes || job.a.column > BLOCK_ROWS) {
         const Int size = job.taps * words * least(width, parts(job.columns, tiling.panel) * tiling.panel);
         packed = (float*)aligned_alloc(64, parts(size + copies * window * padded * BLOCK_ROWS, LINE) * 64);
         copied = packed + size;
@@ -295,10 +302,11 @@ template <bool ROUNDED> struct Multiplier {
                               from(job.b, matrix, tap * job.depth, left), job.depth, block.columns);
         if (rows != std::exchange(copied_rows, rows)) memset(copied_from, 0, sizeof copied_from);
         Copy pending[MOST_TAPS];
-        const int count = find_terms(matrix, top, rows, block, pending);
+        const int count = job.graphs.nodes ? 0 : find_terms(matrix, top, rows, block, pending);
         Int phase = period > 1 ? (matrix * job.rows + top) % period : 0;
         tiling.over(rows, [&](int row, int height) {
             for (int n = 0; n < count; n++) round_rows(pending[n], row, height);
+            if (job.graphs.nodes) mix_rows(block, top, row, height);
             tiling.of_height[height](block, row, phase);
             if (period > 1) for (phase += height; phase >= period;) phase -= period;
         });
@@ -326,6 +334,32 @@ template <bool ROUNDED> struct Multiplier {
             block.terms[block.count++] = {copies ? copy : a, tap * words};
         }
         return count;
+    }
+
+    void mix_rows(Block& block, uint32_t top, int first, int height) const {
+        const Graphs graphs = job.graphs;
+        const Int a_row = job.a.row, depth = job.depth, taps = block.count = job.taps, padded = this->padded;
+        Int node = (top + first) % uint32_t(graphs.nodes);
+        for (Int tap = 0; tap < taps; tap++)  // every tile's rows are put in one place, which stays in the L1 cache
+            block.terms[tap] = {copied + (tap * HEIGHTS[0] - first) * padded, tap * words};
+        for (Int row = 0; row < height; row++, node = node + 1 < graphs.nodes ? node + 1 : 0)
+            for (Int word = 0; word < padded; word += LANES) {
+                const Int k = word * (1 + ROUNDED);
+                const float* pose = job.a.at + (top + first + row - node) * a_row + k;
+                const First low = depth - k, high = depth - k - LANES;
+                for (int line = 0; line <= ROUNDED; line++)
+                    __builtin_prefetch(pose + (node + graphs.nodes) * a_row + line * LINE);
+                for (Int tap = 0, entry = graphs.starts[node * taps]; tap < taps; tap++) {
+                    V sums[2] = {};
+                    for (const Int end = graphs.starts[node * taps + tap + 1]; entry < end; entry++) {
+                        const float* source = pose + graphs.sources[entry] * a_row;
+                        sums[0] += graphs.weights[entry] * low.load(source);
+                        if constexpr (ROUNDED) sums[1] += graphs.weights[entry] * high.load(source + LANES);
+                    }
+                    if constexpr (ROUNDED) sums[0] = along(sums[0], sums[1]);
+                    store(copied + (tap * HEIGHTS[0] + row) * padded + word, sums[0]);
+                }
+            }
     }
 
     void round_rows(const Copy copy, int first, int height) const {
@@ -413,35 +447,89 @@ extern "C" int pool(const Pooling* given) {
     return 0;
 }
 
-// out = the transpose of `in`, plus `plus`, and then perhaps a ReLU.
-struct Transpose {
-    Matrices out, in, plus;
-    Int rows, columns, relu, threads;
+// A batch of matrices whose entries are rows of channels, in several parts.
+struct ChannelMatrices { float* at; Int part, batch, row, column; };
+
+// A matrix product for each channel alone. With `summed` the parts' products are added up, then `shift` and `plus`,
+// and a ReLU follows.
+struct ChannelProduct {
+    ChannelMatrices out, a, b, plus;
+    const float* shift;
+    Int parts, batch, rows, depth, columns, channels, summed, rounded, threads;
 };
 
-extern "C" int transpose(const Transpose* given) {
-    const Transpose job = *given;
-    const Int across = parts(job.columns, LANES), down = parts(job.rows, LANES), wide = across > down;
-    // The inner loop is over the shorter side, so that the tensor with long rows is read or written as a few streams.
-#pragma omp parallel for num_threads(job.threads) schedule(static) if (job.rows * job.columns > SMALL_JOB / 8)
-    for (Int outer = 0; outer < (wide ? across : down); outer++)
-        for (Int inner = 0; inner < (wide ? down : across); inner++) {
-            const Int top = LANES * (wide ? inner : outer), left = LANES * (wide ? outer : inner);
-            const First rows = job.rows - top, columns = job.columns - left;
-            V square[LANES];
-            UNROLLED for (int i = 0; i < LANES; i++) {
-                const float* in = job.in.at + (left + i) * job.in.row + top;
-                __builtin_prefetch(in + (wide ? LANES * job.in.row : 2 * LINE));
-                square[i] = left + i < job.columns ? rows.load(in) : V{};
-            }
-            turn(square);
-            UNROLLED for (int i = 0; i < LANES; i++) {
-                if (top + i >= job.rows) break;
-                float* out = job.out.at + (top + i) * job.out.row + left;
-                __builtin_prefetch(out + (wide ? 2 * LINE : LANES * job.out.row));
-                if (job.plus.at) square[i] += columns.load(job.plus.at + (top + i) * job.plus.row + left);
-                columns.store(out, job.relu ? rectified(square[i]) : square[i]);
+constexpr int SIDE = MOST_VECTORS > 2 ? 5 : 3;  // of a tile, in which each entry is a register of channels
+
+// Copies up to `SIDE` rows or columns, `across_step` floats apart, whose terms are `along_step` floats apart.
+template <bool ROUNDED>
+INLINE V* pack_channels(V* to, const float* from, Int across_step, Int count, Int along_step, Int depth, First used) {
+    for (Int k = 0; k < depth; k += 1 + ROUNDED, to += SIDE)
+        UNROLLED for (int i = 0; i < SIDE; i++) {
+            const float* term = from + least(i, count - 1) * across_step + k * along_step;
+            to[i] = used.load(term);
+            __builtin_prefetch(term + LINE, 0, 2);
+            if constexpr (ROUNDED) {
+                to[i] = across(to[i], k + 1 < depth ? used.load(term + along_step) : V{});
+                __builtin_prefetch(term + along_step + LINE, 0, 2);
             }
         }
-    return 0;
+    return to;
+}
+
+template <bool ROUNDED>
+static void multiply_channels(const ChannelProduct& job, Int part, Int matrix, Int channel, V* scratch) {
+    const First used = job.channels - channel;
+    const Int last = job.summed ? job.parts : part + 1, words = (last - part) * parts(job.depth, 1 + ROUNDED);
+    auto at = [&](const ChannelMatrices& all, Int n, Int row, Int column) {
+        return all.at + n * all.part + matrix * all.batch + row * all.row + column * all.column + channel;
+    };
+    V* to = scratch + words * SIDE;
+    for (Int left = 0; left < job.columns; left += SIDE)
+        for (Int n = part; n < last; n++)
+            to = pack_channels<ROUNDED>(to, at(job.b, n, 0, left), job.b.column, job.columns - left, job.b.row,
+                                        job.depth, used);
+    for (Int top = 0; top < job.rows; top += SIDE) {
+        to = scratch;
+        for (Int n = part; n < last; n++)
+            to = pack_channels<ROUNDED>(to, at(job.a, n, top, 0), job.a.row, job.rows - top, job.a.column, job.depth,
+                                        used);
+        const V* b = to;
+        for (Int left = 0; left < job.columns; left += SIDE) {
+            V sums[SIDE][SIDE] = {};
+            for (const V* a = scratch; a < to; a += SIDE, b += SIDE)
+                UNROLLED for (int i = 0; i < SIDE; i++)
+                    UNROLLED for (int j = 0; j < SIDE; j++) sums[i][j] = add_products<ROUNDED>(sums[i][j], a[i], b[j]);
+            UNROLLED for (int i = 0; i < SIDE; i++)
+                UNROLLED for (int j = 0; j < SIDE; j++) {
+                    if (top + i >= job.rows || left + j >= job.columns) continue;
+                    V value = sums[i][j];
+                    if (job.summed) {
+                        value += used.load(job.shift + channel) + used.load(at(job.plus, 0, top + i, left + j));
+                        value = rectified(value);
+                    }
+                    used.store(at(job.out, part, top + i, left + j), value);
+                    __builtin_prefetch(at(job.out, part, top + i, left + j) + LINE, 1, 2);
+                }
+        }
+    }
+}
+
+extern "C" int channel_product(const ChannelProduct* given) {
+    const ChannelProduct job = *given;
+    const Int outputs = job.summed ? 1 : job.parts, size = job.parts * job.depth * (job.columns + 2 * SIDE);
+    int failed = 0;
+#pragma omp parallel num_threads(job.threads)
+    {
+        V* scratch = (V*)aligned_alloc(sizeof(V), size * sizeof(V));
+        if (!scratch) __atomic_store_n(&failed, 1, __ATOMIC_RELAXED);
+#pragma omp for collapse(3) schedule(static) nowait
+        for (Int matrix = 0; matrix < job.batch; matrix++)
+            for (Int part = 0; part < outputs; part++)
+                for (Int channel = 0; channel < job.channels; channel += LANES)
+                    if (scratch)
+                        (job.rounded ? multiply_channels<ROUNDS> : multiply_channels<false>)(job, part, matrix, channel,
+                                                                                             scratch);
+        free(scratch);
+    }
+    return failed;
 }

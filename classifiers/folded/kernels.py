@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ SOURCE = Path(__file__).with_suffix(".cpp")
 MOST_TAPS, _LONGEST_WINDOW = 16, 64
 
 _ROUNDED_DEPTH = 12  # rounding the operands of a shorter sum costs more than it saves
-_FLAGS = "-std=c++17 -O2 -ffp-contract=fast -fno-exceptions -fopenmp -shared -fPIC"
+_FLAGS = "-std=c++17 -O2 -fno-strict-aliasing -ffp-contract=fast -fno-exceptions -fopenmp -shared -fPIC"
 _INSTRUCTIONS = {"AVX2": "-mavx2 -mfma", "AVX512": "-mavx512f -mavx512vl -mavx512dq -mavx512bw -mfma"}
 _ABSENT = 0, 0, 0, 0
 _rounded = ContextVar("rounded", default=False)
@@ -89,18 +90,33 @@ class Window(NamedTuple):
         return -(-self.frames // self.stride)
 
 
+class Graphs:
+    """The entries that are not zero of `dense` (graphs, targets, sources), listed by target."""
+
+    def __init__(self, dense: Tensor) -> None:
+        _require(dense.ndim == 3 and dense.shape[1] == dense.shape[2] and len(dense) <= MOST_TAPS, dense)
+        rows = dense.detach().transpose(0, 1).flatten(0, 1).cpu()
+        self.count, self.nodes = dense.shape[:2]
+        self.starts = torch.nn.functional.pad((rows != 0).sum(1).cumsum(0), (1, 0)).int()
+        self.sources, self.weights = rows.nonzero()[:, 1].int().contiguous(), rows[rows != 0].float()
+
+
 def _call(name: str, *numbers: int) -> None:
     if getattr(library(), name)(struct.pack(f"{len(numbers)}q", *numbers)):
         raise MemoryError
 
 
+def _address(tensor: Tensor) -> int:
+    if tensor.dtype is not torch.float32 or not tensor.is_cpu:
+        raise TypeError(f"The kernels take float32 on the CPU, not {tensor.dtype} on {tensor.device}.")
+    return tensor.data_ptr()
+
+
 def _matrices(tensor: Tensor | None) -> tuple[int, ...]:
     if tensor is None:
         return _ABSENT
-    if tensor.dtype is not torch.float32 or not tensor.is_cpu:
-        raise TypeError(f"The kernels take float32 on the CPU, not {tensor.dtype} on {tensor.device}.")
     strides = tensor.stride()
-    return (tensor.data_ptr(), *strides) if len(strides) == 3 else (tensor.data_ptr(), 0, *strides)
+    return (_address(tensor), *strides) if len(strides) == 3 else (_address(tensor), 0, *strides)
 
 
 def _by_rows(tensor: Tensor) -> Tensor:
@@ -128,12 +144,14 @@ def product(
     out: Tensor | None = None,
     window: Window | None = None,
     transposed: bool = False,
+    graphs: Graphs | None = None,
 ) -> Tensor:
     """As `products.product`. `out` may be some columns of a wider tensor, and shares memory with no other but `plus`,
     which it may be. Where `gate` is not positive the result is zero, as the gradient before a ReLU that gave it.
 
     With a `window` it is a convolution: `a` is (persons·frames, rows, in) and `b` is (taps·in, out). `transposed` makes
-    it go from the kept frames to all, as the input gradient does.
+    it go from the kept frames to all, as the input gradient does. With `graphs` it is a graph convolution: `a` is
+    (poses·nodes, in) and `b` is (graphs·in, out).
     """
     rows, depth = a.shape[-2:]
     batch, columns, time = a.shape[:-2] or b.shape[:-2], b.shape[-1], (1, 1, 1, 1, 1, 0)
@@ -142,6 +160,11 @@ def product(
         short = window.taps <= MOST_TAPS and (window.taps - 1) * window.gap < _LONGEST_WINDOW
         _require(a.ndim == 3 and b.ndim == 2 and len(a) % given == 0 and short, a, b)
         batch, time = torch.Size([len(a) // given * made]), (window.taps, given, made, *window[2:], transposed)
+    listed: tuple[int, ...] = _ABSENT
+    if graphs is not None:
+        _require(a.ndim == b.ndim == 2 and rows % graphs.nodes == 0, a, b)
+        listed = graphs.starts.data_ptr(), graphs.sources.data_ptr(), graphs.weights.data_ptr(), graphs.nodes
+        time = graphs.count, *time[1:]
     shape = (*batch, rows, columns)
     out = a.new_empty(shape) if out is None else out
     fits = b.shape[-2] == time[0] * depth > 0 and b.shape[:-2] in ((), batch) and len(shape) <= 3
@@ -151,12 +174,12 @@ def product(
     if table is not None:
         table = _by_rows(table if table.ndim == 2 else table[None])
         _require(len(table) > 0 and table.shape[1] in (1, columns), b, table)
-        repeated = _matrices(table)[0], len(table), table.stride(0), table.shape[1] > 1
-    a, b = _by_rows_or_columns(a) if window is None else _by_rows(a), _by_rows_or_columns(b)
+        repeated = _address(table), len(table), table.stride(0), table.shape[1] > 1
+    a, b = _by_rows_or_columns(a) if window is graphs is None else _by_rows(a), _by_rows_or_columns(b)
     plus, gate = None if plus is None else _by_rows(plus), None if gate is None else _by_rows(gate)
     sizes = batch.numel(), rows, depth, columns, relu, _rounded.get() and depth >= _ROUNDED_DEPTH
     tensors = *_matrices(out), *_matrices(a), *_matrices(b), *repeated, *_matrices(plus), *_matrices(gate)
-    _call("product", *tensors, *sizes, torch.get_num_threads(), *time)
+    _call("product", *tensors, *sizes, torch.get_num_threads(), *time, *listed)
     return out
 
 
@@ -181,12 +204,18 @@ def pool(
     _require(fits, *tensors)
     pointers = (number for each in tensors for number in _matrices(each))
     sizes = persons, window.frames, window.kept, window.stride, rows, columns, relu, torch.get_num_threads()
-    _call("pool", *pointers, _matrices(scale[None])[0], _matrices(shift[None])[0], *sizes)
+    _call("pool", *pointers, _address(scale), _address(shift), *sizes)
 
 
-def transpose(matrix: Tensor, plus: Tensor | None = None, relu: bool = False) -> Tensor:
-    """`matrix.T + plus`, by rows, and then perhaps a ReLU."""
-    matrix, plus, out = _by_rows(matrix), None if plus is None else _by_rows(plus), matrix.new_empty(matrix.shape[::-1])
-    _require(matrix.ndim == 2 and (plus is None or plus.shape == out.shape), matrix, plus)
-    _call("transpose", *_matrices(out), *_matrices(matrix), *_matrices(plus), *out.shape, relu, torch.get_num_threads())
-    return out
+def channel_product(a: Tensor, b: Tensor, out: Tensor, shift: Tensor | None = None, plus: Tensor | None = None) -> None:
+    """Write to `out` a product for each channel: of (parts, batch, rows, depth, channels) and (parts, batch, depth,
+    columns, channels). With `shift` and `plus`, `out` has one part: the ReLU of the sum of the products and those two.
+    """
+    (parts, batch, rows, depth, channels), columns, summed = a.shape, b.shape[3], plus is not None
+    fits = b.shape == (parts, batch, depth, columns, channels) and (shift is not None) == summed
+    fits &= out.shape == (1 if summed else parts, batch, rows, columns, channels)
+    fits &= plus is None or shift is None or (plus.shape == out.shape and shift.shape == (channels,))
+    _require(fits and all(each is None or each.stride(-1) == 1 for each in (out, a, b, plus, shift)), out, a, b, plus)
+    pointers = ((0,) * 5 if each is None else (_address(each), *each.stride()[:4]) for each in (out, a, b, plus))
+    sizes = parts, batch, rows, depth, columns, channels, summed, _rounded.get(), torch.get_num_threads()
+    _call("channel_product", *chain(*pointers), 0 if shift is None else _address(shift), *sizes)

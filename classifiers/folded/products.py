@@ -143,54 +143,27 @@ class _Product(torch.autograd.Function):
         )
 
 
-def summed_products(a: Tensor, b: Tensor, shift: Tensor) -> Tensor:
-    """The sum of `a[n] @ b[n]` over some batches of matrices, plus a constant number for each matrix."""
-    if routine() == "kernels":
-        return _SummedProducts.apply(a, b, shift)
-    outputs = shift[:, None, None]
-    for n, pair in enumerate(zip(a.unbind(), b.unbind(), strict=True)):
-        outputs = outputs.baddbmm_(*pair) if n else torch.baddbmm(outputs, *pair)
-    return outputs
+def mixed_by_channel(values: Tensor, graphs: Tensor, shift: Tensor, plus: Tensor) -> Tensor:
+    """By the kernels, as `kernels.channel_product` sums them."""
+    return _MixedByChannel.apply(values, graphs, shift, plus)
 
 
-class _SummedProducts(torch.autograd.Function):
+class _MixedByChannel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, a: Tensor, b: Tensor, shift: Tensor) -> Tensor:
-        ctx.save_for_backward(a, b)
-        outputs = kernels.product(a[0], b[0], shift.repeat_interleave(a.shape[2])[:, None])
-        for pair in zip(a[1:], b[1:], strict=True):
-            kernels.product(*pair, plus=outputs, out=outputs)
+    def forward(ctx: Context, values: Tensor, graphs: Tensor, shift: Tensor, plus: Tensor) -> Tensor:
+        outputs = plus.new_empty(plus.shape)
+        kernels.channel_product(values, graphs, outputs[None], shift, plus[None])
+        ctx.save_for_backward(values, graphs, outputs)
         return outputs
 
     @staticmethod
-    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        a, b = ctx.saved_tensors
-        of_a, of_b = a.new_empty(a.shape), b.new_empty(b.shape)
-        for n in range(len(a)):
-            kernels.product(gradient, b[n].mT, out=of_a[n])
-            kernels.product(a[n].mT, gradient, out=of_b[n])
-        return of_a, of_b, None
-
-
-def transposed(matrix: Tensor, plus: Tensor, relu: bool = False) -> Tensor:
-    """`matrix.T + plus`, by rows, and then perhaps a ReLU."""
-    if routine() == "kernels":
-        return _Transposed.apply(matrix, plus, relu)
-    outputs = torch.add(plus, matrix.T).contiguous()
-    return outputs.relu_() if relu else outputs
-
-
-class _Transposed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Context, matrix: Tensor, plus: Tensor, relu: bool) -> Tensor:
-        outputs = kernels.transpose(matrix, plus, relu)
-        ctx.save_for_backward(outputs if relu else None)
-        return outputs
-
-    @staticmethod
-    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        gradient = before_relu(gradient, *ctx.saved_tensors)
-        return kernels.transpose(gradient), gradient, None
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, Tensor, None, Tensor]:
+        values, graphs, outputs = ctx.saved_tensors
+        gradient = before_relu(gradient, outputs).contiguous()
+        each, of_values, of_graphs = gradient.expand_as(values), torch.empty_like(values), torch.empty_like(graphs)
+        kernels.channel_product(each, graphs.transpose(2, 3), of_values)
+        kernels.channel_product(values.transpose(2, 3), each, of_graphs)
+        return of_values, of_graphs, None, gradient
 
 
 def convolved(

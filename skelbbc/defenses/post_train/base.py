@@ -12,7 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from skelbbc.classifiers.folded.temporal import FoldedConvolutions
 from skelbbc.core.arrays import as_inputs
+from skelbbc.core.defense import Defense
 from skelbbc.core.domain import Domain
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.examples import Examples, LabelledData, TensorExamples, as_examples
@@ -23,6 +25,7 @@ from skelbbc.core.settings import validate
 from skelbbc.core.small import SmallNetwork
 from skelbbc.defenses.base import ConfiguredDefense
 from skelbbc.defenses.loading import check_input_shape, required_weight
+from skelbbc.motion.small import SmallMotionNetwork
 from skelbbc.training import TrainingSettings, train_classifier
 from skelbbc.training.divergence import RUN_STAYS_USABLE
 from skelbbc.training.loop import seeded
@@ -98,6 +101,14 @@ class WithSmallNetwork(ConfiguredDefense[S_co]):
         if self.small is None:
             raise UsageError(f"This {self.kind} has no network yet. Call fit() or load_weights() first.")
         return self.small
+
+    def folded(self) -> Defense:
+        copied = super().folded()
+        if isinstance(small := copied.small, SmallMotionNetwork):
+            for name, part in small.named_children():
+                if isinstance(part, nn.Sequential):
+                    setattr(small, name, FoldedConvolutions(part))
+        return copied
 
     def fit(
         self,
