@@ -83,7 +83,10 @@ INLINE V across(V first, V second) {
     const Words order = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
     return (V)_mm512_permutexvar_epi16((__m512i)order, (__m512i)along(first, second));
 }
-INLINE V add_pairs(V sum, V a, V b) { return _mm512_dpbf16_ps(sum, (__m512bh)b, (__m512bh)a); }
+INLINE V add_pairs(V sum, V a, V b) {  // with the intrinsic, GCC moves the sums from register to register
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
 #else
 constexpr bool ROUNDS = false;
 V along(V, V), across(V, V), add_pairs(V, V, V);  // never called
@@ -459,64 +462,75 @@ struct ChannelProduct {
 };
 
 constexpr int SIDE = MOST_VECTORS > 2 ? 5 : 3;  // of a tile, in which each entry is a register of channels
+constexpr int GROUPS = 64 / LANES;              // the registers of channels at a time, so that memory is read in runs
 
-// Copies up to `SIDE` rows or columns, `across_step` floats apart, whose terms are `along_step` floats apart.
-template <bool ROUNDED>
-INLINE V* pack_channels(V* to, const float* from, Int across_step, Int count, Int along_step, Int depth, First used) {
-    for (Int k = 0; k < depth; k += 1 + ROUNDED, to += SIDE)
-        UNROLLED for (int i = 0; i < SIDE; i++) {
-            const float* term = from + least(i, count - 1) * across_step + k * along_step;
-            to[i] = used.load(term);
-            __builtin_prefetch(term + LINE, 0, 2);
-            if constexpr (ROUNDED) {
-                to[i] = across(to[i], k + 1 < depth ? used.load(term + along_step) : V{});
-                __builtin_prefetch(term + along_step + LINE, 0, 2);
-            }
-        }
-    return to;
-}
+// The products of some neighbouring channels, for one matrix of the result.
+template <bool ROUNDED> struct ChannelMultiplier {
+    const ChannelProduct& job;
+    const Int first, last, matrix, channel;  // of the parts, the last is left out
+    const Int words = (last - first) * parts(job.depth, 1 + ROUNDED), panel = words * SIDE;
+    const Int groups = least(GROUPS, parts(job.channels - channel, LANES));
 
-template <bool ROUNDED>
-static void multiply_channels(const ChannelProduct& job, Int part, Int matrix, Int channel, V* scratch) {
-    const First used = job.channels - channel;
-    const Int last = job.summed ? job.parts : part + 1, words = (last - part) * parts(job.depth, 1 + ROUNDED);
-    auto at = [&](const ChannelMatrices& all, Int n, Int row, Int column) {
-        return all.at + n * all.part + matrix * all.batch + row * all.row + column * all.column + channel;
-    };
-    V* to = scratch + words * SIDE;
-    for (Int left = 0; left < job.columns; left += SIDE)
-        for (Int n = part; n < last; n++)
-            to = pack_channels<ROUNDED>(to, at(job.b, n, 0, left), job.b.column, job.columns - left, job.b.row,
-                                        job.depth, used);
-    for (Int top = 0; top < job.rows; top += SIDE) {
-        to = scratch;
-        for (Int n = part; n < last; n++)
-            to = pack_channels<ROUNDED>(to, at(job.a, n, top, 0), job.a.row, job.rows - top, job.a.column, job.depth,
-                                        used);
-        const V* b = to;
-        for (Int left = 0; left < job.columns; left += SIDE) {
-            V sums[SIDE][SIDE] = {};
-            for (const V* a = scratch; a < to; a += SIDE, b += SIDE)
-                UNROLLED for (int i = 0; i < SIDE; i++)
-                    UNROLLED for (int j = 0; j < SIDE; j++) sums[i][j] = add_products<ROUNDED>(sums[i][j], a[i], b[j]);
-            UNROLLED for (int i = 0; i < SIDE; i++)
-                UNROLLED for (int j = 0; j < SIDE; j++) {
-                    if (top + i >= job.rows || left + j >= job.columns) continue;
-                    V value = sums[i][j];
-                    if (job.summed) {
-                        value += used.load(job.shift + channel) + used.load(at(job.plus, 0, top + i, left + j));
-                        value = rectified(value);
+    float* at(const ChannelMatrices& all, Int part, Int row, Int column) const {
+        return all.at + part * all.part + matrix * all.batch + row * all.row + column * all.column + channel;
+    }
+
+    // Copies up to `SIDE` rows from `top` on, as a panel for each group.
+    void pack(V* to, const ChannelMatrices from, Int top, Int rows) const {
+        const Int depth = job.depth, channels = job.channels - channel, groups = this->groups, panel = this->panel;
+        for (Int part = first; part < last; part++)
+            for (Int k = 0; k < depth; k += 1 + ROUNDED)
+                for (Int row = top; row < top + SIDE; row++, to++) {
+                    const float* term = at(from, part, least(row, rows - 1), k);
+                    for (Int group = 0; group < groups; group++, term += LANES) {
+                        const First used = channels - group * LANES;
+                        V value = used.load(term);
+                        __builtin_prefetch(term + SIDE * from.row, 0, 2);
+                        if constexpr (ROUNDED) {
+                            value = across(value, k + 1 < depth ? used.load(term + from.column) : V{});
+                            __builtin_prefetch(term + SIDE * from.row + from.column, 0, 2);
+                        }
+                        to[group * panel] = value;
                     }
-                    used.store(at(job.out, part, top + i, left + j), value);
-                    __builtin_prefetch(at(job.out, part, top + i, left + j) + LINE, 1, 2);
                 }
+    }
+
+    void tile(const V* a, const V* b, Int top, Int left, Int group) const {
+        const Int rows = job.rows - top, columns = job.columns - left, offset = group * LANES;
+        const ChannelMatrices out = job.out, plus = job.plus;
+        float* const to = at(out, first, top, left) + offset;
+        const float* const added = job.summed ? at(plus, 0, top, left) + offset : nullptr;
+#define ENTRIES UNROLLED for (int i = 0; i < SIDE; i++) UNROLLED for (int j = 0; j < SIDE; j++)
+        ENTRIES __builtin_prefetch(to + i * out.row + j * out.column);
+        if (added) ENTRIES __builtin_prefetch(added + i * plus.row + j * plus.column);
+        V sums[SIDE][SIDE] = {};
+        for (const V* end = a + panel; a < end; a += SIDE, b += SIDE)
+            ENTRIES sums[i][j] = add_products<ROUNDED>(sums[i][j], a[i], b[j]);
+        const First used = job.channels - channel - offset;
+        const V shift = added ? used.load(job.shift + channel + offset) : V{};
+        ENTRIES if (i < rows && j < columns) {
+            if (added) sums[i][j] = rectified(sums[i][j] + shift + used.load(added + i * plus.row + j * plus.column));
+            used.store(to + i * out.row + j * out.column, sums[i][j]);
         }
     }
-}
+
+    void multiply(V* a) const {
+        V* const b = a + groups * panel;
+        for (Int left = 0; left < job.columns; left += SIDE)
+            pack(b + left * groups * words, {job.b.at, job.b.part, job.b.batch, job.b.column, job.b.row}, left,
+                 job.columns);
+        for (Int top = 0; top < job.rows; top += SIDE) {
+            pack(a, job.a, top, job.rows);
+            for (Int left = 0; left < job.columns; left += SIDE)
+                for (Int group = 0; group < groups; group++)
+                    tile(a + group * panel, b + left * groups * words + group * panel, top, left, group);
+        }
+    }
+};
 
 extern "C" int channel_product(const ChannelProduct* given) {
     const ChannelProduct job = *given;
-    const Int outputs = job.summed ? 1 : job.parts, size = job.parts * job.depth * (job.columns + 2 * SIDE);
+    const Int summed = job.summed ? job.parts : 1, size = GROUPS * summed * job.depth * (job.columns + 2 * SIDE);
     int failed = 0;
 #pragma omp parallel num_threads(job.threads)
     {
@@ -524,11 +538,12 @@ extern "C" int channel_product(const ChannelProduct* given) {
         if (!scratch) __atomic_store_n(&failed, 1, __ATOMIC_RELAXED);
 #pragma omp for collapse(3) schedule(static) nowait
         for (Int matrix = 0; matrix < job.batch; matrix++)
-            for (Int part = 0; part < outputs; part++)
-                for (Int channel = 0; channel < job.channels; channel += LANES)
-                    if (scratch)
-                        (job.rounded ? multiply_channels<ROUNDS> : multiply_channels<false>)(job, part, matrix, channel,
-                                                                                             scratch);
+            for (Int part = 0; part < job.parts; part += summed)
+                for (Int channel = 0; channel < job.channels; channel += GROUPS * LANES) {
+                    if (!scratch) continue;
+                    if (job.rounded) ChannelMultiplier<ROUNDS>{job, part, part + summed, matrix, channel}.multiply(scratch);
+                    else ChannelMultiplier<false>{job, part, part + summed, matrix, channel}.multiply(scratch);
+                }
         free(scratch);
     }
     return failed;

@@ -20,7 +20,9 @@ class _Layer(Constants):
     def forward(self, hidden: Tensor) -> Tensor:
         """From and to (frames, sequences, channels)."""
         window = Window(len(hidden), len(self.matrices), self.stride)
-        return torch.as_tensor(self.after(convolved(hidden, self.matrices.permute(2, 0, 1)[:, :, None], self.bias, window)))
+        return torch.as_tensor(
+            self.after(convolved(hidden, self.matrices.permute(2, 0, 1)[:, :, None], self.bias, window))
+        )
 
 
 class FoldedConvolutions(nn.Module):
