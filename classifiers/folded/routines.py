@@ -83,7 +83,7 @@ def _fastest_routine(compile: bool, threads: int) -> Routine:
 
 
 def kernels_round_fastest(compile: bool) -> bool:
-    """Whether products in bfloat16 are to be by the kernels. A processor with matrix units does them faster in torch."""
+    """Whether products in bfloat16 are to be by the kernels. With matrix units, torch does them faster."""
     return compile and _kernels_round_fastest(torch.get_num_threads())
 
 

@@ -11,7 +11,9 @@ from skelbbc.core.freezing import fast_path_settings
 
 
 class _Layer(Constants):
-    def __init__(self, convolution: nn.Conv1d, norm: nn.Module | None = None, after: nn.Module | None = None) -> None:
+    def __init__(self, plain: nn.Module) -> None:
+        convolution, norm, after = [*plain.children()] or (plain, None, None)
+        assert isinstance(convolution, nn.Conv1d)
         weight, bias = merged(convolution, norm)
         # The kernels read a matrix faster by rows, so the output channels are innermost.
         super().__init__(matrices=weight.permute(2, 1, 0).to(convolution.weight), bias=bias.to(convolution.weight))
@@ -32,8 +34,7 @@ class FoldedConvolutions(nn.Module):
     def __init__(self, plain: nn.Sequential) -> None:
         super().__init__()
         self.plain, self.compile_kernels = plain, fast_path_settings().compile
-        layers = (_Layer(each) if isinstance(each, nn.Conv1d) else _Layer(*each.children()) for each in plain)
-        self.layers: Layers[_Layer] = Layers(layers)
+        self.layers: Layers[_Layer] = Layers(map(_Layer, plain))
 
     def forward(self, inputs: Tensor) -> Tensor:
         if is_ordinary(inputs) and fastest_routine(self.compile_kernels) == "kernels":
