@@ -1,7 +1,6 @@
 """What the folded backbones share: how sequences are fed to their layers, and the skipping of absent persons."""
 
 from collections.abc import Iterable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +8,9 @@ from torch import Tensor, nn
 from skelbbc.classifiers.folded.compiling import Compiler
 from skelbbc.classifiers.folded.layers import Constants, Layers, Map, merged, scale_and_shift
 from skelbbc.classifiers.folded.products import Routine, run_by
-from skelbbc.classifiers.folded.routines import fastest_routine, is_ordinary
+from skelbbc.classifiers.folded.routines import fastest_routine, is_ordinary, kernels_round_fastest
 from skelbbc.classifiers.layers import GraphNetwork, check_slots
+from skelbbc.core.bfloat16 import Bfloat16Switch
 from skelbbc.core.freezing import fast_path_settings
 from skelbbc.core.mask_cache import rows_where
 from skelbbc.motion.kinematics import presence
@@ -31,18 +31,23 @@ class Folded(Constants):
         self.to(head.weight.dtype)
         if fast_path_settings().bfloat16:
             self.body.bfloat16()
-        self.compiler = Compiler()
+        self.compiler, self.switch = Compiler(), Bfloat16Switch()
 
     def run(self, sequences: Tensor) -> Tensor:
-        inputs = sequences.to(next(self.body.buffers()).dtype)
+        body, rounded, compile = self.body, self.switch.applies(sequences), self.compiler.enabled
+        by_kernels = rounded and is_ordinary(sequences) and self.routine != "torch" and kernels_round_fastest(compile)
+        if rounded and not by_kernels:
+            body = self.switch.copy_of(body, sequences.device)
+        inputs = sequences.to(next(body.buffers()).dtype)
         if inputs.is_cuda:
-            features = self.compiler.run(self.body, inputs)
+            features = self.compiler.run(body, inputs)
         else:
-            routine = (self.routine or fastest_routine(self.compiler.enabled)) if is_ordinary(inputs) else None
+            routine: Routine = "torch"
+            if is_ordinary(inputs):
+                routine = "kernels" if by_kernels else self.routine or fastest_routine(compile)
             chunk = self.chunk * (_LONGER if routine == "kernels" else 1)
-            parts = min(len(inputs), 1 + inputs.shape[:3].numel() // chunk)
-            body = self.body if routine is None else partial(run_by, routine, self.body)
-            features = torch.cat([body(part) for part in inputs.tensor_split(parts)])
+            parts = inputs.tensor_split(min(len(inputs), 1 + inputs.shape[:3].numel() // chunk))
+            features = torch.cat([run_by(routine, body, part, by_kernels) for part in parts])
         return features.to(sequences.dtype)
 
     def forward_head(self, features: Tensor) -> Tensor:

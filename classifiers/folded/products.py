@@ -27,6 +27,7 @@ class Context(Protocol):
     needs_input_grad: tuple[bool, ...]
     saved_tensors: tuple[Tensor, ...]
     body: Body
+    rounded: bool
     window: Window
     by_rows: tuple[bool, bool]
 
@@ -37,12 +38,15 @@ def routine() -> Routine:
     return "torch" if torch.compiler.is_compiling() else _routine.get()
 
 
-def run_by(chosen: Routine, body: Body, inputs: Tensor) -> Tensor:
-    """`body(inputs)`, with its products by that routine."""
+def run_by(chosen: Routine, body: Body, inputs: Tensor, rounded: bool = False) -> Tensor:
+    """`body(inputs)`, with its products by that routine. With `rounded` the kernels multiply in bfloat16."""
+    if chosen == routine() == "torch":  # torch.compile cannot trace a context variable
+        return body(inputs)
     token = _routine.set(chosen)
     try:
         differentiated = chosen == "kernels" and inputs.requires_grad and torch.is_grad_enabled()
-        return _FirstOrder.apply(inputs, body) if differentiated else body(inputs)
+        with kernels.rounding(rounded):
+            return _FirstOrder.apply(inputs, body) if differentiated else body(inputs)
     finally:
         _routine.reset(token)
 
@@ -54,7 +58,7 @@ class _FirstOrder(torch.autograd.Function):
     def forward(ctx: Context, inputs: Tensor, body: Body) -> Tensor:
         with torch.enable_grad():
             outputs = body(leaf := inputs.detach().requires_grad_())
-        ctx.body = body
+        ctx.body, ctx.rounded = body, kernels.is_rounding()
         ctx.save_for_backward(inputs, leaf, outputs)
         return outputs.detach()
 
@@ -63,7 +67,8 @@ class _FirstOrder(torch.autograd.Function):
         inputs, leaf, outputs = ctx.saved_tensors
         if again := torch.is_grad_enabled():
             leaf, outputs = inputs, run_by("torch", ctx.body, inputs)
-        return torch.autograd.grad(outputs, leaf, gradient, retain_graph=True, create_graph=again)[0], None
+        with kernels.rounding(ctx.rounded):
+            return torch.autograd.grad(outputs, leaf, gradient, retain_graph=True, create_graph=again)[0], None
 
 
 def before_relu(gradient: Tensor, outputs: Tensor | None) -> Tensor:
@@ -93,11 +98,17 @@ def product(
             outputs = (outputs.view(-1, len(torch.atleast_2d(table)), b.shape[1]) + table).view_as(outputs)
         outputs = outputs if plus is None else outputs + plus
         return outputs.relu() if relu else outputs
-    if table is not None:
-        if table.ndim == 2:
-            table = table.repeat(a.shape[:-1].numel() // len(table), 1).unflatten(0, a.shape[:-1])
-        plus = table if plus is None else plus + table
-    outputs = a @ b if plus is None else (torch.addmm if a.ndim == 2 else torch.baddbmm)(plus, a, b)
+    if table is None:
+        outputs = a @ b if plus is None else (torch.addmm if a.ndim == 2 else torch.baddbmm)(plus, a, b)
+    elif plus is None and table.ndim == 1 and a.ndim == 2:
+        outputs = torch.addmm(table, a, b)
+    elif a.ndim == 2:  # a new tensor holds what is added, and the product goes into it
+        tiled = table if table.ndim == 1 else table.expand(-1, b.shape[1]).repeat(len(a) // len(table), 1)
+        outputs = (tiled if plus is None else plus + tiled).addmm_(a, b)
+    else:
+        tiled = torch.atleast_2d(table)
+        tiled = tiled.repeat(a.shape[:2].numel() // len(tiled), 1).unflatten(0, a.shape[:2])
+        outputs = torch.baddbmm(tiled if plus is None else plus + tiled, a, b)
     return outputs.relu_() if relu else outputs
 
 
@@ -132,25 +143,27 @@ class _Product(torch.autograd.Function):
         )
 
 
-def transposed(matrix: Tensor, plus: Tensor, relu: bool = False) -> Tensor:
-    """`matrix.T + plus`, by rows, and then perhaps a ReLU."""
-    if routine() == "kernels":
-        return _Transposed.apply(matrix, plus, relu)
-    outputs = torch.add(plus, matrix.T).contiguous()
-    return outputs.relu_() if relu else outputs
+def mixed_by_channel(values: Tensor, graphs: Tensor, shift: Tensor, plus: Tensor) -> Tensor:
+    """By the kernels, as `kernels.channel_product` sums them."""
+    return _MixedByChannel.apply(values, graphs, shift, plus)
 
 
-class _Transposed(torch.autograd.Function):
+class _MixedByChannel(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, matrix: Tensor, plus: Tensor, relu: bool) -> Tensor:
-        outputs = kernels.transpose(matrix, plus, relu)
-        ctx.save_for_backward(outputs if relu else None)
+    def forward(ctx: Context, values: Tensor, graphs: Tensor, shift: Tensor, plus: Tensor) -> Tensor:
+        outputs = plus.new_empty(plus.shape)
+        kernels.channel_product(values, graphs, outputs[None], shift, plus[None])
+        ctx.save_for_backward(values, graphs, outputs)
         return outputs
 
     @staticmethod
-    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        gradient = before_relu(gradient, *ctx.saved_tensors)
-        return kernels.transpose(gradient), gradient, None
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, Tensor, None, Tensor]:
+        values, graphs, outputs = ctx.saved_tensors
+        gradient = before_relu(gradient, outputs).contiguous()
+        each, of_values, of_graphs = gradient.expand_as(values), torch.empty_like(values), torch.empty_like(graphs)
+        kernels.channel_product(each, graphs.transpose(2, 3), of_values)
+        kernels.channel_product(values.transpose(2, 3), each, of_graphs)
+        return of_values, of_graphs, None, gradient
 
 
 def convolved(
@@ -171,10 +184,12 @@ def convolved(
     return (outputs.relu_() if relu else outputs).permute(0, 2, 3, 1).flatten(0, 1)
 
 
-def convolution_gradient(gradient: Tensor, taps: Tensor, window: Window, out: Tensor | None = None) -> Tensor:
+def convolution_gradient(
+    gradient: Tensor, taps: Tensor, window: Window, gate: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
     """Of the poses that `convolved` took, by the kernels."""
     matrices = taps.transpose(0, 1).reshape(-1, taps.shape[-1])
-    return kernels.product(gradient, matrices, out=out, window=window, transposed=True)
+    return kernels.product(gradient, matrices, gate=gate, out=out, window=window, transposed=True)
 
 
 class _Convolved(torch.autograd.Function):
