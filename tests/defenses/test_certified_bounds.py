@@ -43,7 +43,7 @@ def first_layer(network, clips):
     seen = []
     with network.first.register_forward_hook(lambda *call: seen.append(call[2])):
         network(clips)
-    return seen[0]
+    return seen[0] + network.first_bias(seen[0].shape[2])
 
 
 def jacobian(function, clip):

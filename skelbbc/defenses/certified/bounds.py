@@ -20,6 +20,7 @@ from skelbbc.defenses.certified.network import (
     BoundedNetwork,
     Moments,
     frames_in_a_moment,
+    moments_in,
     moments_of,
     shifted,
     views,
@@ -111,12 +112,12 @@ class Bounds:
         self.dual, clips = DUALS[norm], clips.detach().double()
         layers = network.first, network.second, network.head
         self.first, self.second, self.head = (layer.weight.detach().double() for layer in layers)
-        self.first_bias, self.second_bias, self.head_bias = (layer.bias.detach().double() for layer in layers)
-        moments = moments_of(clips)
+        moments, count = moments_of(clips), moments_in(clips.shape[2])
+        biases = network.first_bias(count), network.second.bias, network.head.bias
+        self.first_bias, self.second_bias, self.head_bias = (bias.detach().double() for bias in biases)
         self.present, self.shares, self.leverage = moments.present, moments.shares, _leverage(moments.frames, self.dual)
-        self.hidden = nn.functional.linear(views(moments.poses, self.present), self.first, self.first_bias)
+        self.hidden = views(moments.poses, self.present) @ self.first.T + self.first_bias
         self.norms = first_layer_norms(self.first, moments, self.dual)
-        count = self.present.shape[2]
         each_moment = torch.eye(count).to(clips).expand(*clips.shape[:2], -1, -1)
         self.mixing = views(each_moment, self.present)  # how much of each moment there is in each view
         self.largest = clips.abs().flatten(1).amax(1)

@@ -41,6 +41,10 @@ def frames_in_a_moment(frames: int) -> int:
     return max(_FEWEST_FRAMES, math.ceil(frames / _MOST_MOMENTS))
 
 
+def moments_in(frames: int) -> int:
+    return math.ceil(frames / frames_in_a_moment(frames))
+
+
 def moments_of(clips: Tensor) -> Moments:
     size = frames_in_a_moment(clips.shape[2])
     frames = _grouped(presence(clips)[..., None].to(clips.dtype), size).sum(3)
@@ -77,14 +81,19 @@ class BoundedNetwork(SmallNetwork):
 
     def __init__(self, shape: torch.Size, classes: int, width: int) -> None:
         super().__init__()
-        self.first = nn.Linear(VIEWS * shape[2:].numel(), width)
+        self.first = nn.Linear(VIEWS * shape[2:].numel(), width, bias=False)
+        self.timing = nn.Parameter(torch.zeros(moments_in(shape[1]), width))
         self.second = nn.Linear(TAPS * width, width)
         self.head = nn.Linear(width, classes)
+
+    def first_bias(self, moments: int) -> Tensor:
+        """(moments, channels). Each moment has its own, which tells the network how far the clip has come."""
+        return self.timing[torch.arange(moments, device=self.timing.device) * len(self.timing) // moments]
 
     def encode(self, inputs: Tensor) -> Code:
         moments = moments_of(inputs)
         present = moments.present
-        hidden = self.first(views(moments.poses, present)).relu() * present
+        hidden = (self.first(views(moments.poses, present)) + self.first_bias(present.shape[2])).relu() * present
         local = self.second(windows(hidden)).relu()
         pooled = (local * moments.shares).sum((1, 2))
         return Code(local, pooled, self.head(pooled))

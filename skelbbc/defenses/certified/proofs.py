@@ -8,7 +8,7 @@ from torch import Tensor
 
 from skelbbc.core.threats import Threat
 from skelbbc.defenses.certified.bounds import Bounds
-from skelbbc.defenses.certified.network import BoundedNetwork
+from skelbbc.defenses.certified.network import BoundedNetwork, moments_in
 
 _RANGE = 2.0**-12, 2.0**4  # in which a radius is sought, in the domain's units
 _HALVINGS = 10  # of that range's logarithm, which leave about 1%
@@ -31,7 +31,7 @@ def holds(margins: Tensor, tau: float, threshold: float | None = None) -> Tensor
 
 
 def _parts(network: BoundedNetwork, clips: Tensor) -> tuple[Tensor, ...]:
-    moments = clips.shape[1] * min(clips.shape[2], 20)
+    moments = clips.shape[1] * moments_in(clips.shape[2])
     return clips.split(max(1, _ENTRIES // (moments * network.head.weight.numel())))
 
 

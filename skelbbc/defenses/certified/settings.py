@@ -1,10 +1,11 @@
 """The settings of the certified guard."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from skelbbc.core.settings import validate
 from skelbbc.defenses.post_train.base import SmallSettings
+from skelbbc.training import TrainingSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,8 @@ class CertifiedGuardSettings(SmallSettings):
         overshoot: It trains against this many times the budget.
         box: The fraction of that over which training bounds the logits, around an adversarial example. Raising it
             tightens the bounds, and lowers clean accuracy.
+        augment: Whether training varies the clips' pace, size, amplitude, proportions and direction.
+        turn: By how many radians they may turn about the vertical. Raise it for cameras that training has not seen.
 
     Example:
         >>> from skelbbc.defenses import CertifiedGuard
@@ -38,7 +41,13 @@ class CertifiedGuardSettings(SmallSettings):
     max_loss: float = 1.0
     overshoot: float = 1.5
     box: float = 0.2
+    augment: bool = True
+    turn: float = 0.6
 
     def __post_init__(self) -> None:
         super().__post_init__()
         validate(self, positive=("overshoot",), shares=("box",))
+
+    def training(self, examples: int) -> TrainingSettings:
+        """The objective does its own augmentation."""
+        return replace(super().training(examples), augment=False)

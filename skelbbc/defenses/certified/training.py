@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from skelbbc.core.examples import Batch
+from skelbbc.defenses.certified.augment import varied
 from skelbbc.defenses.certified.bounds import DUALS, Interval, first_layer_norms
-from skelbbc.defenses.certified.network import TAPS, Moments, frames_in_a_moment, moments_of, views, windows
+from skelbbc.defenses.certified.network import TAPS, Moments, frames_in_a_moment, moments_in, moments_of, views, windows
 from skelbbc.defenses.post_train.base import SmallObjective
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class TrainingForm(nn.Module):
         self.pose, self.movement = (
             nn.Parameter(torch.empty(width, 3, *shape[2:]).uniform_(-bound, bound)) for _ in range(2)
         )
+        self.timing = nn.Parameter(torch.zeros(moments_in(shape[1]), width))
         self.second, self.head = nn.Linear(TAPS * width, width, bias=False), nn.Linear(width, classes)
         self.first_norm, self.second_norm = _Normalization(width), _Normalization(width)
 
@@ -79,7 +81,7 @@ class TrainingForm(nn.Module):
         (first, first_bias), (second, second_bias) = self.first_norm.running(), self.second_norm.running()
         return {
             "first.weight": first[:, None] * self.first_weight(),
-            "first.bias": first_bias,
+            "timing": first_bias + self.timing,
             "second.weight": second[:, None] * self.second.weight,
             "second.bias": second_bias,
             **self.head.state_dict(prefix="head.", keep_vars=False),
@@ -92,7 +94,7 @@ class TrainingForm(nn.Module):
         def layer(name: str, inputs: Tensor) -> Tensor:
             return nn.functional.linear(inputs, weights[f"{name}.weight"], weights[f"{name}.bias"])
 
-        hidden = layer("first", views(poses, present)).relu() * present
+        hidden = (views(poses, present) @ weights["first.weight"].T + weights["timing"]).relu() * present
         logits = layer("head", (layer("second", windows(hidden)).relu() * moments.shares).sum((1, 2)))
         rivals = logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
         return torch.autograd.grad(rivals.sum() - logits.gather(1, labels[:, None]).sum(), poses)[0]
@@ -106,7 +108,8 @@ class TrainingForm(nn.Module):
         hidden = views(moments.poses, present) @ weight.T
         scale, shift = self.first_norm.of_batch(hidden, present)
         whole = Moments(moments.poses[:1, :1], moments.frames.amax().expand(1, 1, hidden.shape[2]))
-        first = Interval(hidden * scale + shift, eps * scale.abs() * first_layer_norms(weight, whole, dual))
+        norms = first_layer_norms(weight, whole, dual)
+        first = Interval(hidden * scale + (shift + self.timing), eps * scale.abs() * norms)
         centre, radius = (windows(part * present) for part in first.after_relu())
         local = self.second(centre)
         scale, shift = self.second_norm.of_batch(local, shares)
@@ -121,7 +124,10 @@ class CertifiedObjective(SmallObjective["CertifiedGuard"]):
     def example_losses(self, model: nn.Module, batch: Batch) -> Tensor:
         form, settings, threat = cast(TrainingForm, model), self.defense.settings, self.defense.threat
         eps = settings.overshoot * threat.eps * min(1, self.step / (_RAMP * self.steps))
-        moments, dual = moments_of(batch.inputs), DUALS[threat.norm]
+        moments = (
+            varied(batch.inputs, settings.turn, self.domain.unit) if settings.augment else moments_of(batch.inputs)
+        )
+        dual = DUALS[threat.norm]
         reach = (1 - settings.box) * eps * frames_in_a_moment(batch.inputs.shape[2]) ** (1 / dual - 1)
         adversarial = moments.poses + reach * threat.steepest(form.margin_gradient(moments, batch.labels))
         worst = form.worst_logits(Moments(adversarial, moments.frames), batch.labels, settings.box * eps, dual)
