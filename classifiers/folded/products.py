@@ -93,11 +93,17 @@ def product(
             outputs = (outputs.view(-1, len(torch.atleast_2d(table)), b.shape[1]) + table).view_as(outputs)
         outputs = outputs if plus is None else outputs + plus
         return outputs.relu() if relu else outputs
-    if table is not None:
-        if table.ndim == 2:
-            table = table.repeat(a.shape[:-1].numel() // len(table), 1).unflatten(0, a.shape[:-1])
-        plus = table if plus is None else plus + table
-    outputs = a @ b if plus is None else (torch.addmm if a.ndim == 2 else torch.baddbmm)(plus, a, b)
+    if table is None:
+        outputs = a @ b if plus is None else (torch.addmm if a.ndim == 2 else torch.baddbmm)(plus, a, b)
+    elif plus is None and table.ndim == 1 and a.ndim == 2:
+        outputs = torch.addmm(table, a, b)
+    elif a.ndim == 2:  # a new tensor holds what is added, and the product goes into it
+        tiled = table if table.ndim == 1 else table.expand(-1, b.shape[1]).repeat(len(a) // len(table), 1)
+        outputs = (tiled if plus is None else plus + tiled).addmm_(a, b)
+    else:
+        tiled = torch.atleast_2d(table)
+        tiled = tiled.repeat(a.shape[:2].numel() // len(tiled), 1).unflatten(0, a.shape[:2])
+        outputs = torch.baddbmm(tiled if plus is None else plus + tiled, a, b)
     return outputs.relu_() if relu else outputs
 
 
@@ -130,6 +136,35 @@ class _Product(torch.autograd.Function):
             gradient if of_plus else None,
             None,
         )
+
+
+def summed_products(a: Tensor, b: Tensor, shift: Tensor) -> Tensor:
+    """The sum of `a[n] @ b[n]` over some batches of matrices, plus a constant number for each matrix."""
+    if routine() == "kernels":
+        return _SummedProducts.apply(a, b, shift)
+    outputs = shift[:, None, None]
+    for n, pair in enumerate(zip(a.unbind(), b.unbind(), strict=True)):
+        outputs = outputs.baddbmm_(*pair) if n else torch.baddbmm(outputs, *pair)
+    return outputs
+
+
+class _SummedProducts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, a: Tensor, b: Tensor, shift: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        outputs = kernels.product(a[0], b[0], shift.repeat_interleave(a.shape[2])[:, None])
+        for pair in zip(a[1:], b[1:], strict=True):
+            outputs = kernels.product(*pair, plus=outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Context, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        a, b = ctx.saved_tensors
+        of_a, of_b = a.new_empty(a.shape), b.new_empty(b.shape)
+        for n in range(len(a)):
+            kernels.product(gradient, b[n].mT, out=of_a[n])
+            kernels.product(a[n].mT, gradient, out=of_b[n])
+        return of_a, of_b, None
 
 
 def transposed(matrix: Tensor, plus: Tensor, relu: bool = False) -> Tensor:
