@@ -15,7 +15,7 @@ from skelbbc.datasets.options import GivenOptions
 from skelbbc.evaluation.records import (
     AttackSummary,
 )
-from skelbbc.viz.documents import ModelCertificatesInFull
+from skelbbc.viz.documents import CertificateDocument, ModelCertificatesInFull
 
 # The fields of a settings dataclass by name. A custom defence brings its own, so no list of keys could be complete.
 SettingValues = Mapping[str, object]
@@ -286,6 +286,7 @@ class AttackDocument(Header, AttackJob):
 
 class DemoDocument(AttackDocument):
     pictures: Sequence[Mapping[str, object]]  # as from `render`
+    certificates: CertificateDocument
 
 
 class ExportedInput(TypedDict):

@@ -238,10 +238,12 @@ def test_attack_resumes_after_a_kill_with_the_same_results(run, trained):
 def test_the_demo_does_the_whole_job_and_calls_its_data_synthetic(monkeypatch):
     monkeypatch.setattr(runs.demonstration, "SETTINGS", {"epochs": 2, "iterations": 1, "heads": 1})
     monkeypatch.setattr(runs.demonstration, "PURIFIER", {"epochs": 1, "width": 8})
+    monkeypatch.setattr(runs.demonstration, "CERTIFIED_GUARD", {"epochs": 1, "width": 8})
     monkeypatch.setattr(runs.demonstration, "CLIPS", 13)
 
     printed = call("demo").stdout
     assert "synthetic motion" in printed and all(f"\n{name} " in printed for name in ("victim", "bbc", "purifier"))
+    assert printed.count("\ncertified-guard ") == 3 and "Deterministic certificates" in printed
     assert len(list(Path().glob("runs/*/renders/*.gif"))) == 1
 
 

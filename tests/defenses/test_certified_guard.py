@@ -134,6 +134,15 @@ def test_with_a_threshold_a_certified_answer_is_never_rejected_either():
     assert torch.equal(model.certified_radius(CLIPS, THREAT, threshold) >= THREAT.eps, accepted)
 
 
+@pytest.mark.slow
+def test_the_small_network_stays_in_float32_under_autocast():
+    model = guard(tau=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        logits, coarse = model(CLIPS), model.network(CLIPS)
+
+    assert torch.equal(logits, model(CLIPS)) and (coarse - model.network(CLIPS)).abs().max() > 0.01
+
+
 class Forwarding(nn.Module):
     def __init__(self, inner):
         super().__init__()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Self, cast
 
@@ -15,6 +16,7 @@ from skelbbc.core.domain import Domain
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.examples import Examples, LabelledData, as_examples
 from skelbbc.core.models import accuracies_of, device_of, predict, weights_error
+from skelbbc.core.precision import full_precision
 from skelbbc.core.progress import log
 from skelbbc.core.threats import L2, Linf, Threat
 from skelbbc.defenses.certified import proofs
@@ -83,7 +85,9 @@ class CertifiedGuard(WithSmallNetwork[CertifiedGuardSettings]):
 
     def logits_and_features(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The features are the small network's logits and the answer's. Heads that read them have no certificate."""
-        small = self.network(inputs)  # first, as a victim might write to its input
+        # The proof allows for float32's rounding, and not for that of autocast or TF32. A traced graph has no switches.
+        with nullcontext() if torch.compiler.is_compiling() else full_precision(inputs.device):
+            small = self.network(inputs)  # first, as a victim might write to its input
         logits = shortlisted(small, self.victim(inputs), self.shortlist_width)
         return logits, torch.cat([small, logits], 1)
 
