@@ -127,7 +127,7 @@ def _both_probabilities(values: Tensor) -> Tensor:
 def as_logits(values: Tensor, kind: str, classes: int) -> Tensor:
     """From (rows, outputs)."""
     if kind == "labels":
-        if not ((values >= 0) & (values < classes)).all():
+        if not torch.compiler.is_compiling() and not ((values >= 0) & (values < classes)).all():
             raise DataError(f"The model gives the label {values.max():.0f}, but the data has 0 to {classes - 1}.")
         return 30 * (values == torch.arange(classes, device=values.device)).float()
     return _both_probabilities(values).clamp(min=_LEAST).log() if kind == "probabilities" else with_both_classes(values)

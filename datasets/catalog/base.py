@@ -13,7 +13,7 @@ import numpy as np
 from skelbbc.core.errors import DataError
 from skelbbc.core.progress import log
 from skelbbc.datasets import limits
-from skelbbc.datasets.catalog.spec import StoreSpec
+from skelbbc.datasets.catalog.spec import KeypointRules, StoreSpec
 from skelbbc.datasets.files import Entry
 from skelbbc.datasets.flow import Flow, Motion, Segment
 from skelbbc.datasets.formats.bvh import person_files
@@ -99,6 +99,9 @@ class CatalogEntry:
     def reads_kinect(self, spec: StoreSpec) -> bool:
         """Whether a `.skeleton` file is read by one of NTU's pipelines, in metres with y up."""
         return False
+
+    def keypoint_rules(self, spec: StoreSpec) -> KeypointRules:
+        return KeypointRules()
 
     def flow_to_draw(self, options: DataOptions) -> FileFlow:
         """The steps for a file that is only looked at. It need fit no store, so they guess what they can."""

@@ -14,7 +14,7 @@ from skelbbc.core.errors import DataError, UsageError, suggestion
 from skelbbc.datasets import limits
 from skelbbc.datasets.catalog.base import CatalogEntry
 from skelbbc.datasets.catalog.labels import find_labels
-from skelbbc.datasets.catalog.spec import StoreSpec
+from skelbbc.datasets.catalog.spec import KeypointRules, StoreSpec
 from skelbbc.datasets.files import CLIPS, TABLES, Entry
 from skelbbc.datasets.flow import Flow, Motion, Segment
 from skelbbc.datasets.formats.frame_files import FEW_PERSONS, is_openpose, name_of, series_of
@@ -108,6 +108,15 @@ class _Custom(CatalogEntry):
         if spec.options.window is None and not spec.is_long(len(motion.poses), motion.fps):
             motion = replace(motion, poses=motion.poses.unpadded())
         return super().cut(spec, motion)
+
+    def keypoint_rules(self, spec: StoreSpec) -> KeypointRules:
+        caveat = None
+        if differs := spec.record["source"].get("differs"):
+            caveat = (
+                f"{differs['count']} training clips, such as {differs['example']}, had other units or another order "
+                "of joints than those that are stated here."
+            )
+        return KeypointRules(drops_padding=spec.options.window is None, caveat=caveat)
 
 
 ENTRY = _Custom()

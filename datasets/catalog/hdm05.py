@@ -11,7 +11,7 @@ from scipy.ndimage import gaussian_filter1d
 from skelbbc.core.errors import DataError, choose
 from skelbbc.datasets.catalog.base import CatalogEntry
 from skelbbc.datasets.catalog.common import Named, distinct
-from skelbbc.datasets.catalog.spec import StoreSpec
+from skelbbc.datasets.catalog.spec import KeypointRules, StoreSpec
 from skelbbc.datasets.files import Entry
 from skelbbc.datasets.flow import Flow, Motion, Segment, whole
 from skelbbc.datasets.formats.reader import Reader
@@ -173,6 +173,10 @@ class Hdm05Entry(CatalogEntry):
         if len(motion.poses) == spec.shape[1] and np.abs(centres).mean() < spec.domain.body_height / 30:
             return whole(motion)  # it is such a window already, and turning its frames again would change them
         return (segment for _, segment in _published_windows(motion.poses, motion.fps))
+
+    def keypoint_rules(self, spec: StoreSpec) -> KeypointRules:
+        obstacle = "HDM05's published windows are turned by a heading that is smoothed over the whole recording"
+        return KeypointRules(obstacle=obstacle if self.has_windows(spec) else None)
 
 
 class _Hdm05(Hdm05Entry, Named):

@@ -20,7 +20,7 @@ from skelbbc.datasets.catalog.base import FileFlow
 from skelbbc.datasets.catalog.common import Named, coverage, distinct, refuse_conventions
 from skelbbc.datasets.catalog.labels import find_manifest
 from skelbbc.datasets.catalog.msrc_12_files import FPS, SKELETON, WINDOW_SHAPE, read_recording, read_tags, read_window
-from skelbbc.datasets.catalog.spec import StoreSpec
+from skelbbc.datasets.catalog.spec import KeypointRules, StoreSpec
 from skelbbc.datasets.files import Entry
 from skelbbc.datasets.flow import Flow, Motion, Segment, whole
 from skelbbc.datasets.formats.arrays import npy_header
@@ -220,6 +220,9 @@ class _Msrc12(Named):
             return super().flow(spec, file)
         convention = partial(_convention, spec.changes)
         return Flow(_read, tracking.as_listed, convention, partial(self.cut, spec), self.shaper(spec))
+
+    def keypoint_rules(self, spec: StoreSpec) -> KeypointRules:
+        return KeypointRules("known")
 
     def flow_to_draw(self, options: DataOptions) -> FileFlow:
         return Flow(_read, tracking.as_listed, partial(_convention, options))

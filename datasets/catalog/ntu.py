@@ -12,7 +12,7 @@ from skelbbc.core.errors import DataError, choose
 from skelbbc.datasets.catalog.base import CatalogEntry, FileFlow, exported_kinect_fps
 from skelbbc.datasets.catalog.common import Named, action_of, coverage, distinct, sorted_into_classes
 from skelbbc.datasets.catalog.ntu_lists import CLASSES, MISSING, TRAINING_SUBJECTS
-from skelbbc.datasets.catalog.spec import StoreSpec
+from skelbbc.datasets.catalog.spec import KeypointRules, StoreSpec
 from skelbbc.datasets.files import Entry
 from skelbbc.datasets.flow import Flow, Motion, Segment, whole
 from skelbbc.datasets.formats import kinect
@@ -119,6 +119,15 @@ class KinectEntry(CatalogEntry):
 
     def shaper(self, spec: StoreSpec) -> Shaper:
         return pipeline_for(spec.options).shape if self.reads_kinect(spec) else super().shaper(spec)
+
+    def keypoint_rules(self, spec: StoreSpec) -> KeypointRules:
+        if not self.reads_kinect(spec):
+            return super().keypoint_rules(spec)
+        caveat = (
+            "NTU's rule for a .skeleton file is not applied, which chooses and orders the actors among a Kinect's "
+            "bodies and may drop empty frames. Give the actors alone, the main one first."
+        )
+        return KeypointRules(in_metres=True, caveat=caveat)
 
     def flow(self, spec: StoreSpec, file: Entry) -> FileFlow:
         """The pipelines' rules are made for single clips, and most drop empty frames. So a long recording is tracked

@@ -11,7 +11,7 @@ from skelbbc.core.errors import DataError, choose
 from skelbbc.datasets import limits
 from skelbbc.datasets.catalog.base import FileFlow
 from skelbbc.datasets.catalog.common import Named, coverage, distinct, refuse_conventions, sorted_into_classes
-from skelbbc.datasets.catalog.spec import StoreSpec
+from skelbbc.datasets.catalog.spec import KeypointRules, StoreSpec
 from skelbbc.datasets.files import Entry
 from skelbbc.datasets.flow import Flow, Motion, Segment, whole
 from skelbbc.datasets.formats.json_clips import load_json
@@ -136,6 +136,9 @@ class _NwUcla(Named):
         refuse_conventions(file, TITLE, spec.changes)
         convention = Convention(SKELETON, spec.options.fps or FPS)
         return Flow(_read, tracking.as_listed, convention, partial(self.cut, spec), self.shaper(spec))
+
+    def keypoint_rules(self, spec: StoreSpec) -> KeypointRules:
+        return KeypointRules("known")
 
     def flow_to_draw(self, options: DataOptions) -> FileFlow:
         def convention(file: Entry, recording: Recording) -> Convention:

@@ -11,7 +11,7 @@ import numpy as np
 from skelbbc.core.errors import DataError, choose
 from skelbbc.datasets.catalog.base import FileFlow
 from skelbbc.datasets.catalog.common import Named, coverage, distinct
-from skelbbc.datasets.catalog.spec import StoreSpec
+from skelbbc.datasets.catalog.spec import KeypointRules, StoreSpec
 from skelbbc.datasets.files import Entry
 from skelbbc.datasets.flow import Flow, Motion, Segment, whole
 from skelbbc.datasets.formats.delimited import read_rows, trimmed
@@ -99,6 +99,9 @@ class _Sbu(Named):
             return super().flow(spec, file)
         convention = _Normalised(SKELETON, spec.options.fps or FPS)
         return Flow(_read, tracking.as_listed, convention, partial(self.cut, spec), self.shaper(spec))
+
+    def keypoint_rules(self, spec: StoreSpec) -> KeypointRules:
+        return KeypointRules("known")
 
     def flow_to_draw(self, options: DataOptions) -> FileFlow:
         def first_persons(file: Entry, recording: Recording) -> Recording:

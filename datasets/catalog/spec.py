@@ -7,7 +7,7 @@ from typing import NotRequired, TypedDict
 
 from skelbbc.datasets.formats.hints import Hints
 from skelbbc.datasets.formats.reader import hints_for
-from skelbbc.datasets.formats.recording import RowLayout
+from skelbbc.datasets.formats.recording import Listing, RowLayout
 from skelbbc.datasets.options import DataOptions, GivenOptions
 from skelbbc.datasets.store.reader import SourceLayout
 from skelbbc.motion import MotionDomain
@@ -31,6 +31,17 @@ class PreparationRecord(TypedDict):
     has_scores: bool
     fps: NotRequired[float]  # images have neither this nor the next
     seconds: NotRequired[Durations]
+
+
+@dataclass(frozen=True)
+class KeypointRules:
+    """How a store's rules treat bare keypoints, which come in no file: in a stream, or as an export's raw input."""
+
+    listing: Listing = "slots"
+    drops_padding: bool = False  # the empty frames at the end of a window do not count
+    in_metres: bool = False  # they are in metres with y up, whatever the store's files held
+    obstacle: str | None = None  # why a window of them cannot be prepared
+    caveat: str | None = None  # what `predict` does to this dataset's files, and is left to the caller
 
 
 @dataclass(frozen=True)

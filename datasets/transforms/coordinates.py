@@ -104,7 +104,7 @@ class InferredConvention(Convention):
         columns, channels = skeletons.columns(source, recording, self.skeleton), recording.joints.shape[-1]
         if channels < self.axes:
             raise DataError(f"{source}: has {channels} coordinates for a joint, but the other clips have {self.axes}.")
-        scores = _scores(recording, self.axes) if self.scored else None
+        scores = scores_of(recording, self.axes) if self.scored else None
         if self.scored:
             scores = np.ones(recording.joints.shape[:3]) if scores is None else scores
         joints = recording.joints[:, :, columns, : self.axes]
@@ -126,7 +126,7 @@ def _scale(options: DataOptions, recording: Recording) -> float | tuple[int, int
     return METRES.get(units, 1.0) if isinstance(units, str) else units
 
 
-def _scores(recording: Recording, axes: int) -> Floats | None:
+def scores_of(recording: Recording, axes: int) -> Floats | None:
     """Those that are named, or a last channel that keeps between 0 and about 1."""
     if recording.scores is not None or recording.joints.shape[-1] <= axes:
         return recording.scores
@@ -232,7 +232,7 @@ def infer(
         tuple(filter(None, warnings)),
         axes=axes,
         options=options,
-        scored=any(_scores(recording, axes) is not None for recording in recordings),
+        scored=any(scores_of(recording, axes) is not None for recording in recordings),
     )
 
 
@@ -260,7 +260,7 @@ def _poses(
     for source, recording in samples:
         with contextlib.suppress(DataError), np.errstate(all="ignore"):  # such a recording is skipped later
             columns = skeletons.columns(source, recording, skeleton) if skeleton else slice(None)
-            scores = _scores(recording, axes)
+            scores = scores_of(recording, axes)
             poses = body_check.some_poses(recording.joints[..., :axes], scores)[:, columns] * _scale(options, recording)
             found.append(poses[..., [1, 0, 2][:axes]] if recording.y_first else poses)
     return found

@@ -48,7 +48,15 @@ def _official_turn(poses: Poses) -> Floats:
     return np.asarray(UPRIGHT["z"] @ shortest_turn(first @ (pose[RIGHT] - pose[LEFT]), X) @ first)
 
 
-def _centred_in_every_frame(poses: Poses) -> Placed:
+def centred_on_spine(poses: Poses) -> Placed:
+    return centred(poses, MIDDLE)
+
+
+def turned_officially(poses: Poses) -> Placed:
+    return _turned(*centred(poses, MIDDLE)[:2], _official_turn(poses))
+
+
+def centred_in_every_frame(poses: Poses) -> Placed:
     """Once the first person has left, the official loop over their frames gives the centre."""
     period = len(poses) - int(poses.present[0, ::-1].argmax())
     centres = poses.joints[0, np.arange(len(poses)) % period, MIDDLE]
@@ -66,7 +74,7 @@ def keeps_every_frame(shape: Shaper) -> bool:
     return shape.times is _every_frame
 
 
-def _cropped_and_resized(length: int, frames: int) -> Floats:
+def cropped_and_resized(length: int, frames: int) -> Floats:
     """CTR-GCN at test time: 2.5% goes from each end, and frames are centres of equal cells."""
     cut = int(0.025 * length)
     kept = length - 2 * cut
@@ -83,7 +91,7 @@ class Pipeline:
 
 
 _UNCUT = Shaper(NTU, LONGEST, times=_every_frame, timing="keep every frame, up to {}")
-_CENTRED = replace(_UNCUT, place=lambda poses: centred(poses, MIDDLE), placing="centre on the first pose's mid-spine")
+_CENTRED = replace(_UNCUT, place=centred_on_spine, placing="centre on the first pose's mid-spine")
 _DENOISE = "choose two bodies as SGN and CTR-GCN do"
 
 PIPELINES = {
@@ -100,20 +108,20 @@ PIPELINES = {
     "msg3d": Pipeline(
         tracking.most_energy,
         "choose two bodies as MS-G3D does",
-        replace(_UNCUT, place=_centred_in_every_frame, placing="centre every frame, and turn as MS-G3D does"),
+        replace(_UNCUT, place=centred_in_every_frame, placing="centre every frame, and turn as MS-G3D does"),
     ),
     "sgn": Pipeline(tracking.denoised, _DENOISE, _CENTRED),
     "ctrgcn": Pipeline(
         tracking.denoised,
         _DENOISE,
-        replace(_CENTRED, frames=64, times=_cropped_and_resized, timing="crop to 95% and resize to {} frames"),
+        replace(_CENTRED, frames=64, times=cropped_and_resized, timing="crop to 95% and resize to {} frames"),
     ),
     "pyskl": Pipeline(
         lambda source, found: tracking.longest_first(tracking.denoised(source, found)),
         "choose two bodies as pyskl does",
         replace(
             _UNCUT,
-            place=lambda poses: _turned(*centred(poses, MIDDLE)[:2], _official_turn(poses)),
+            place=turned_officially,
             placing="centre on the first pose's mid-spine, and turn as MS-G3D does",
         ),
     ),

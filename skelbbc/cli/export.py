@@ -3,12 +3,11 @@ from typing import TYPE_CHECKING, TypedDict, Unpack
 
 import click
 
-from skelbbc.cli import options, output
+from skelbbc.cli import export_notes, options, output
 from skelbbc.core.errors import choose
 
 if TYPE_CHECKING:
     from skelbbc.runs.commands.export_examples import ExamplesDocument
-    from skelbbc.runs.records import ExportDocument
 
 _MODELS, _CLIPS = ("pt2", "onnx", "torch", "torch.export"), ("npz", "bvh", "skeleton", "csv")
 _FOR_CLIPS = {
@@ -29,20 +28,6 @@ class _ClipArguments(TypedDict, total=False):
     limit: int
     everything: bool
     batch_size: int
-
-
-def _show(document: "ExportDocument") -> None:
-    shape = ", ".join(str(size or "any") for size in document["shape"])
-    click.echo("Wrote {file}".format(**document))
-    values = f"{document['coordinates']} coordinates" if document["joints"] else "[0, 1]"
-    click.echo(f"It maps float32 {document['layout']} ({shape}), in {values}, to logits.")
-    click.echo("On {checked} test {noun}s they differ from {model}'s by at most {difference:.1e}.".format(**document))
-    if document["threshold"] is not None:
-        click.echo(
-            "A last logit, 'rejected', wins below the threshold {threshold:.6g}; --no-reject leaves it out.".format(
-                **document
-            )
-        )
 
 
 def _show_examples(document: "ExamplesDocument") -> None:
@@ -80,6 +65,12 @@ def _show_examples(document: "ExamplesDocument") -> None:
     "[default: as --out ends, else pt2]",
 )
 @click.option("--out", type=options.PATH, help="A file or a folder.  [default: the model's folder in the run]")
+@click.option(
+    "--input",
+    type=click.Choice(["model", "raw"]),
+    default="model",
+    help="What the file takes: the model's input, or raw keypoints, which it prepares itself.  [default: model]",
+)
 @click.option("--reject/--no-reject", default=True, help="Honour the model's stored threshold.  [default: on]")
 @click.option("--attack", metavar="NAME", help="The stored attack to write.  [default: the newest attack's]")
 @click.option("--limit", type=options.COUNT, help="Take a class-balanced subset of this many examples.")
@@ -96,6 +87,7 @@ def export(
     as_json: bool,
     device: str,
     reject: bool,
+    input: str,
     as_stored: bool,
     model: str | None = None,
     format: str | None = None,
@@ -112,6 +104,8 @@ def export(
     given = {**for_clips, "as_stored": as_stored, "device": device != "auto"}
     if not of_clips and (misplaced := [flag for name, flag in _FOR_CLIPS.items() if given.get(name)]):
         raise click.UsageError(f"{misplaced[0]} is for adversarial examples. Give --format npz, bvh, skeleton or csv.")
+    if of_clips and input == "raw":
+        raise click.UsageError("--input is for a model. Give --format pt2 or onnx.")
     with flags.opened() as run:
         if of_clips:
             document = runs.export_adversarial_examples(
@@ -119,4 +113,5 @@ def export(
             )
             output.emit(document, as_json, _show_examples)
         else:
-            output.emit(runs.export(out, format, run=run, model=model, data=data, reject=reject), as_json, _show)
+            written = runs.export(out, format, run=run, model=model, data=data, reject=reject, input=input)
+            output.emit(written, as_json, export_notes.show)

@@ -34,7 +34,7 @@ def current_metadata() -> Metadata:
 
 def read_metadata(name: str, inputs: Tensor) -> Tensor:
     values = current_metadata().get(name)
-    if values is None or len(values) != len(inputs):
+    if values is None or values.shape[0] != inputs.shape[0]:  # `len` would fix an export's batch size
         raise UsageError(
             f"This model needs the {name} of its {len(inputs)} examples. "
             "Call it within `with using_metadata(batch.extras):`, and give an attack `extras=batch.extras`."

@@ -17,7 +17,7 @@ def sample_frames(clips: Tensor, times: Tensor) -> Tensor:
     times = times.clamp(0, last)
     before = times.floor().long()
     fraction = (times - before).to(clips.dtype)[:, None]
-    starts = torch.arange(0, clips.shape[:3].numel(), last + 1, device=clips.device).view(*clips.shape[:2], 1)
+    starts = (last + 1) * torch.arange(clips.shape[0] * clips.shape[1], device=clips.device).view(*clips.shape[:2], 1)
     rows = starts + torch.stack([before, (before + 1).clamp(max=last)])[:, :, None]
     pair = clips.flatten(0, 2).index_select(0, rows.flatten()).view(*rows.shape, *clips.shape[3:])
     fraction = torch.where(presence(pair).all(0), fraction, fraction.round())

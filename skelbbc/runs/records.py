@@ -288,16 +288,28 @@ class DemoDocument(AttackDocument):
 
 class ExportedInput(TypedDict):
     layout: str
-    coordinates: str  # "store" or "source"
+    coordinates: str  # "store", "source", or "raw" if the file prepares them itself
     steps: NotRequired[list[str]]  # that prepare a clip, unless the model takes source coordinates
     joints: list[str]
     scores: NotRequired[bool | None]  # keypoint scores are the last channel
+    # Raw input also has the rest of a `KeypointFormat`.
+    fps: NotRequired[float]
+    window: NotRequired[int]
+    stride: NotRequired[int]
+    persons: NotRequired[int]
+    channels: NotRequired[list[str]]
+    needs_scores: NotRequired[bool]
+    units: NotRequired[str | float]
+    image_size: NotRequired[list[int] | None]
+    up: NotRequired[str]
+    caveats: NotRequired[list[str]]
 
 
 class ExportNotes(ExportedInput):
     """What an exported file says of itself."""
 
-    shape: list[int | None]  # the first is None if it takes any batch size
+    input: str  # its name in an ONNX file
+    shape: list[int | None]  # None where it takes any size
     classes: list[str]
     output: str
     threshold: float | None

@@ -11,7 +11,7 @@ from skelbbc.core.errors import DataError, UsageError
 from skelbbc.datasets.catalog import hdm05, ntu
 from skelbbc.datasets.catalog.base import CatalogEntry
 from skelbbc.datasets.catalog.ntu_lists import CLASSES, MISSING
-from skelbbc.datasets.catalog.spec import StoreSpec
+from skelbbc.datasets.catalog.spec import KeypointRules, StoreSpec
 from skelbbc.datasets.catalog.toolkits import annotations, padded, smart
 from skelbbc.datasets.catalog.toolkits.rows import Row, Rows, pick_split
 from skelbbc.datasets.catalog.toolkits.streams import keys
@@ -202,9 +202,18 @@ class _Toolkit(ntu.KinectEntry):
     def places_as_in_files(self, spec: StoreSpec) -> bool:
         return self.centres and self.reads_kinect(spec) and spec.options.pipeline_name != "default"
 
+    def _centres_twice(self, spec: StoreSpec) -> bool:
+        return self.centres and self.reads_kinect(spec) and not self.places_as_in_files(spec)
+
+    def keypoint_rules(self, spec: StoreSpec) -> KeypointRules:
+        obstacle = (
+            f"{self.pipeline}'s files were centred by their toolkit, and once more when they were stored. Prepare "
+            f"them with --pipeline {self.pipeline}"
+        )
+        return replace(super().keypoint_rules(spec), obstacle=obstacle if self._centres_twice(spec) else None)
+
     def as_in_files(self, spec: StoreSpec, poses: Poses) -> Poses:
-        centring_is_left = self.centres and self.reads_kinect(spec) and not self.places_as_in_files(spec)
-        if not centring_is_left or not poses.present[0].any():
+        if not self._centres_twice(spec) or not poses.present[0].any():
             return poses
         return replace(poses, joints=PIPELINES[self.pipeline].shape.placed(poses)[0])
 

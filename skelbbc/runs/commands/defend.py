@@ -8,6 +8,7 @@ from skelbbc.core.errors import UsageError
 from skelbbc.core.progress import log
 from skelbbc.datasets import Store
 from skelbbc.defenses import Defense, Retraining
+from skelbbc.runs.deployment.readiness import warn_if_unexportable
 from skelbbc.runs.documents import clean_report
 from skelbbc.runs.models import defenses, fitting
 from skelbbc.runs.models.checks import warn_of_lost_classes
@@ -76,7 +77,7 @@ def defend(
             plan = plan_defense(last, recipe, settings, seed, model or VICTIM, kind=found)
             store = run.shared_data(data)
             warn_if_slow(run.model(name), plan, lambda: load_model(run, plan["parent"]), store, device)
-            add_defense(run, store, name, found, plan, device)
+            add_defense(run, store, name, found, plan, device, try_tracing=True)
         else:
             store = run.shared_data(data)
             require_gradients(load_model(run, device=device))  # also refuses a victim whose code has changed
@@ -86,11 +87,14 @@ def defend(
         return parallel.on_rank_zero(lambda: clean_report(run, (VICTIM, name)))
 
 
-def add_defense(run: Run, store: Store, name: str, kind: type[Defense], plan: DefensePlan, device: str) -> None:
-    """Fit and store a planned defence, unless the run has it."""
+def add_defense(
+    run: Run, store: Store, name: str, kind: type[Defense], plan: DefensePlan, device: str, try_tracing: bool = False
+) -> None:
+    """Fit and store a planned defence, unless the run has it. It first says if the defence could not be exported."""
     folder, defense = run.model(name), fitting.unfitted_defense(run, store, name, kind, plan, device)
     with claim(folder, plan, rejects=fitting.needs_threshold(run, kind, plan["parent"])) as record:
         if record is not None:
+            warn_if_unexportable(run, name, defense, store.batch([0]) if try_tracing else None)
             fitted = fitting.fit_defense(defense, store, plan, folder.checkpoint, device)
             store_model(folder, record, fitted, store, fitting.batch_size_of(run, plan))
 

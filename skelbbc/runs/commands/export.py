@@ -1,35 +1,30 @@
 """A run's model as a file that runs without skelbbc."""
 
-import io
-import json
-import logging
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from skelbbc.classifiers import Interface
-from skelbbc.classifiers.custom.black_boxes import onnx_function
-from skelbbc.classifiers.custom.inputs import Coordinates
-from skelbbc.classifiers.custom.model import CustomModel
 from skelbbc.core import plugins
 from skelbbc.core.errors import SkelbbcError, UsageError, choose, needs, reason
-from skelbbc.core.examples import Batch
 from skelbbc.core.files import atomic
 from skelbbc.core.metadata import using_metadata
-from skelbbc.core.models import freeze, full_precision, is_randomized
+from skelbbc.core.models import full_precision, is_randomized
 from skelbbc.core.parts import largest_pass
 from skelbbc.core.progress import log
 from skelbbc.core.rejection import Rejecting, acceptance
-from skelbbc.defenses import AAA, Control, FlipDetection
-from skelbbc.defenses.post_train.base import WithSmallNetwork
+from skelbbc.defenses import AAA
+from skelbbc.runs.deployment import readiness
+from skelbbc.runs.deployment.files import Contents, Reloaded, write_onnx, write_pt2
+from skelbbc.runs.deployment.inputs import Trial, custom_victims, model_input, raw_input
+from skelbbc.runs.deployment.tracing import Reordered, Standalone, first_cause, quiet, traced
 from skelbbc.runs.models.storage import load_model
-from skelbbc.runs.records import ExportDocument, ExportedInput, ExportNotes
+from skelbbc.runs.records import ExportDocument, ExportNotes
 from skelbbc.runs.run import VICTIM, Run
 
 CHECKED = 16  # clips
@@ -37,19 +32,16 @@ TOLERANCE = 1e-4  # of the largest logit, or of 1
 _AAA_SLACK = 0.3  # its descent ends within a few steps of its goal, on a side that rounding decides
 _CPU = torch.device("cpu")
 
-Reloaded = Callable[[Tensor], Tensor]
+Writer = Callable[[ExportedProgram, Path, Contents], Reloaded]
+_WRITERS: dict[str, Writer] = {"pt2": write_pt2, "onnx": write_onnx}
 
 
-class _Reordered(nn.Module):
-    order: Tensor
+class _Expected(NamedTuple):
+    """The model's answers to all trials."""
 
-    def __init__(self, model: nn.Module, order: Tensor) -> None:
-        super().__init__()
-        self.model = model
-        self.register_buffer("order", order)
-
-    def forward(self, clips: Tensor) -> Tensor:
-        return self.model(clips).index_select(1, self.order)
+    logits: Tensor
+    scores: Tensor  # that the threshold is held against
+    somebody: Tensor
 
 
 @plugins.one_command()
@@ -61,19 +53,22 @@ def export(
     model: str | None = None,
     data: str | Path | None = None,
     reject: bool = True,
+    input: str = "model",
 ) -> ExportDocument:
     """Write a model of a run as one file that runs without skelbbc.
 
-    The file appears only if it gives the original's logits on test clips. Around a victim of your own it takes that
-    victim's input, unless a purifier or a guard needs the store's, and it always keeps that victim's order of classes.
+    The file appears only if it gives the original's logits on test clips. It keeps the victim's order of classes.
 
     Args:
         out: The file, or a folder for it. The default is the model's folder in the run.
-        format: `pt2`, for `torch.export.load`, or `onnx`. The default is as `out` ends, else `pt2`.
+        format: `pt2`, for `torch.export.load`, or `onnx`. The default is as `out` ends; else `onnx` if the victim is
+            an ONNX file, and otherwise `pt2`.
         run: The run, or its folder. The default is the newest under `./runs`.
         model: The model's name. The default is the newest.
         data: Where the run's dataset is now, if it has moved.
-        reject: If the model has a stored threshold, add a last logit, `rejected`, which is the largest below it.
+        reject: If the model has a stored threshold, add a logit, `rejected`, which is the largest below it.
+        input: With `raw`, the file takes keypoints as the training files had them, prepares them itself, and has a
+            last logit, `nobody`. With `model`, it takes prepared clips, or the input of a victim of your own.
 
     Returns:
         The document that `--json` prints: the `file`, the `shape` and `layout` of its input, and its `classes`.
@@ -84,189 +79,152 @@ def export(
         >>> torch.export.load(written["file"]).module()(torch.rand(4, 1, 60, 25, 3)).shape
         torch.Size([4, 13])
     """
-    suffix = Path(out or "").suffix.lower().lstrip(".")
-    format = (format or (suffix if suffix in _WRITERS else "pt2")).lower()
-    format = "pt2" if format in ("torch", "torch.export") else format
-    write, run = choose("format", format, _WRITERS), Run.open(run)
-    if format == "onnx" and torch.__version__ < "2.7":
-        raise SkelbbcError(
-            "Exporting ONNX needs torch 2.7 or later. Install it with `pip install '.[onnx]'` in the clone."
-        )
-    for module in ("onnx", "onnxscript", "onnxruntime") if format == "onnx" else ():
-        needs(module, "onnx")
+    # Check the request.
+    is_raw, format, run = choose("input", input, {"model": False, "raw": True}), _named(format, out), Run.open(run)
     folder = run.models((model,) if model else ())[-1]
+    original = load_model(run, folder.name)
+    if folder.name != VICTIM and is_randomized(original):
+        raise UsageError(f"{folder.path}: {readiness.RANDOMISED}. Name another.")
+    network = readiness.stripped(original, run)
+    format = _usable(format, readiness.is_onnx(network))
     path = folder.path / f"{folder.name}.{format}" if out is None else Path(out).expanduser()
     path = path / f"{folder.name}.{format}" if path.is_dir() else path
     if path.suffix.lower() != f".{format}":
         raise UsageError(f"{path}: --out must be a folder, or end in .{format}.")
-    original, examples = freeze(load_model(run, folder.name), fold=False), run.data(data).split("test").limit(CHECKED)
-    if folder.name != VICTIM and is_randomized(original):
-        raise UsageError(
-            f"{folder.path}: this model is randomised, and an export has no source of noise. Name another."
-        )
-    batch = examples.batch([row % len(examples) for row in range(max(3, len(examples)))])
-    most, slack = largest_pass(original, len(batch.labels)), _slack(original)
-    with torch.no_grad(), using_metadata(batch.extras), full_precision(_CPU):
-        expected = original(batch.inputs)
-        scores = acceptance(original, batch.inputs, expected)
-        standalone, order, feed, inputs = _standalone(original, run)
+
+    # Choose the input, and ask the model itself.
+    threshold = folder.read().get("threshold") if reject else None
+    form = raw_input(run) if is_raw else model_input(run, network, threshold is not None)
+    examples = run.data(data).split("test").limit(CHECKED)
+    trials = form.trials(examples.batch([row % len(examples) for row in range(max(3, len(examples)))]))
+    expected, most, slack = _answers(original, trials), largest_pass(original, CHECKED), _slack(network)
+
+    # Put the file together.
+    victim = readiness.adapt(network, run, form, trials[0].batch[:1])
+    order = torch.tensor(Interface(**run.job["victim"].get("interface", {})).order(run.problem)).argsort()
     classes = [run.record["data"]["classes"][label] for label in order.tolist()]
-    if (threshold := folder.read().get("threshold") if reject else None) is not None:
-        if isinstance(original, FlipDetection) and not torch.equal(feed(batch), batch.inputs):
-            raise UsageError(f"{folder.path}: its noise does not fit your model's own input. Give --no-reject.")
-        standalone, classes = Rejecting(standalone, threshold, original).eval(), [*classes, "rejected"]
+    scored: nn.Module = network if torch.equal(order, order.sort().values) else Reordered(network, order).eval()
+    if threshold is not None:
+        scored, classes = Rejecting(scored, threshold, network).eval(), [*classes, "rejected"]
+    if is_raw:
+        classes.append("nobody seen" if "nobody" in classes else "nobody")
     about: ExportNotes = {
-        **inputs,
-        "shape": [None, *feed(batch).shape[1:]],
+        **form.about,
+        "input": "keypoints" if is_raw else f"{run.problem.domain.noun}s",
+        "shape": [None if axis in form.free_axes else size for axis, size in enumerate(trials[0].inputs.shape)],
         "classes": classes,
         "output": "logits",
         "threshold": threshold,
-        "noun": run.problem.domain.noun,
+        "noun": "window" if is_raw else run.problem.domain.noun,
     }
 
-    is_graph = run.job["victim"].get("interface", {}).get("layout") == "pyg"
     log.info("Exporting %s", folder.name)
     with atomic(path) as partial:
         try:
-            with _quiet(), full_precision(_CPU):
-                program, any_size = _traced(standalone, feed(batch[: min(3, most)]), feed(batch[:1]), is_graph)
-                about["shape"][0] = None if any_size else len(feed(batch[:1]))
-                reloaded = write(program, partial, json.dumps(about))
+            with quiet(), full_precision(_CPU):
+                several, one = (_split(trials[0], size)[0] for size in (min(3, most), 1))
+                standalone = Standalone(form.front, scored)
+                program, any_size = traced(standalone, several, one, form.free_axes, readiness.has_graphs(run))
+                about["shape"][0] = None if any_size else len(one)
+                axes = {0: f"{about['noun']}s", **form.free_axes} if any_size else form.free_axes
+                reloaded = _WRITERS[format](program, partial, Contents(about, about["input"], axes, victim))
                 found = [
-                    torch.cat([reloaded(feed(batch[n : n + size])) for n in range(0, len(expected), size)])
+                    torch.cat([reloaded(part) for trial in trials for part in _split(trial, size)])
                     for size in ({1, most} if any_size else {1})
                 ]
         except Exception as error:  # tracing a model can fail in any way
-            while isinstance(error.__cause__, Exception):
-                error = error.__cause__
-            advice = "Its code must not branch on its input's values."
-            if not _can_export(write, partial):
-                libraries = "torch" if format == "pt2" else "torch, onnx, onnxscript and onnxruntime"
-                advice = f"The model is not at fault, as a single linear layer fails too. Upgrade {libraries}."
             raise SkelbbcError(
-                f"{folder.path}: cannot export this model as {format} ({reason(error)}). {advice}"
+                f"{folder.path}: cannot export this model as {format} ({reason(first_cause(error))}). "
+                + _advice(format, partial, victim is not None)
             ) from None
         if not any_size:
             log.warning(
                 "The export takes one clip at a time, as the model's code fixes the batch size, as len(x) does."
             )
-        difference = max(float((logits[:, : len(order)] - expected[:, order]).abs().max()) for logits in found)
-        if not difference <= slack[0] + slack[1] * max(1, float(expected.abs().max())):
-            raise SkelbbcError(f"{folder.path}: the export's logits differ by {difference:.2g}, so it was not kept.")
-        if threshold is not None:
-            rejected, gaps = torch.stack(found).argmax(2) == len(order), scores - threshold
-            if ((rejected != (gaps < 0)) & (gaps.abs() > sum(slack))).any():
-                raise SkelbbcError(f"{folder.path}: the export rejects other clips than the model, so it was not kept.")
+        difference = _checked(folder.path, torch.stack(found), expected, order, threshold, slack, is_raw)
     return {
         "run": str(run.path),
         "model": folder.name,
         "file": str(path),
         "format": format,
         **about,
-        "checked": len(examples),
+        "checked": len(expected.logits) if is_raw else len(examples),
         "difference": difference,
     }
 
 
+def _named(format: str | None, out: str | Path | None) -> str | None:
+    """The format that the arguments ask for, if they do."""
+    if format is None:
+        return suffix if (suffix := Path(out or "").suffix.lower().lstrip(".")) in _WRITERS else None
+    return choose("format", format.lower(), {"torch": "pt2", "torch.export": "pt2", "pt2": "pt2", "onnx": "onnx"})
+
+
+def _usable(format: str | None, victim_is_onnx: bool) -> str:
+    if victim_is_onnx and format == "pt2":
+        raise UsageError("This run's victim is an ONNX file, which a pt2 cannot hold. Give --format onnx.")
+    if format != "onnx" and not victim_is_onnx:
+        return "pt2"
+    if torch.__version__ < "2.7":
+        raise SkelbbcError(
+            "Exporting ONNX needs torch 2.7 or later. Install it with `pip install '.[onnx]'` in the clone."
+        )
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        needs(module, "onnx")
+    return "onnx"
+
+
+def _split(trial: Trial, examples: int) -> Sequence[Tensor]:
+    """Its inputs, so many examples at a time. In some layouts an example has several rows."""
+    return [part.clone() for part in trial.inputs.split(examples * len(trial.inputs) // len(trial.somebody))]
+
+
+@torch.no_grad()
+def _answers(model: nn.Module, trials: Sequence[Trial]) -> _Expected:
+    found = []
+    for _, batch, somebody in trials:
+        with using_metadata(batch.extras), full_precision(_CPU):
+            logits = model(batch.inputs)
+            found.append((logits, acceptance(model, batch.inputs, logits), somebody))
+    return _Expected(*map(torch.cat, zip(*found, strict=True)))
+
+
 def _slack(model: nn.Module) -> tuple[float, float]:
     """By how much rounding may move a logit: in itself, and as a fraction of the largest."""
-    types = [part.input_dtype for part in model.modules() if isinstance(part, CustomModel)]
-    relative = max([TOLERANCE, *(8 * torch.finfo(dtype).eps for dtype in types)])
+    relative = max([TOLERANCE, *(8 * torch.finfo(custom.input_dtype).eps for custom in custom_victims(model))])
     return _AAA_SLACK * any(isinstance(part, AAA) for part in model.modules()), relative
 
 
-def _standalone(model: nn.Module, run: Run) -> tuple[nn.Module, Tensor, Callable[[Batch], Tensor], ExportedInput]:
-    """Changes `model`. Also gives the order of its classes, its input for a batch, and a description of that."""
-    order = torch.tensor(Interface(**run.job["victim"].get("interface", {})).order(run.problem)).argsort()
-    for control in [part for part in model.modules() if isinstance(part, Control)]:
-        control.victim = nn.Identity()  # never asked, so its weights stay out of the file
-    data, custom = run.record["data"], next((part for part in model.modules() if isinstance(part, CustomModel)), None)
-    for part in model.modules():
-        part.training = False
-        if isinstance(part, CustomModel):
-            part.largest_pass = None  # whoever calls the file chooses
-    about: ExportedInput = {
-        "layout": run.problem.layout,
-        "coordinates": "store",
-        "steps": data["steps"],
-        "joints": list(run.problem.joints),
-    }
-    if custom is not None and not custom.has_gradients:
-        raise UsageError(f"{custom.name}: this victim is not an nn.Module, so there is nothing to export.")
-    reads_input = any(isinstance(part, WithSmallNetwork) for part in model.modules())  # which must be the store's
-    if custom is not None and reads_input and (custom.interface.scores or custom.interface.coordinates == "source"):
-        lacking = "keypoint scores" if custom.interface.scores else "your files' own coordinates"
-        raise UsageError(f"{custom.name}: it reads {lacking}, which an export with this defence cannot pass on.")
-    if custom is None or reads_input:
-        reordered = not torch.equal(order, order.sort().values)
-        return _Reordered(model, order).eval() if reordered else model, order, lambda batch: batch.inputs, about
-
-    def feed(batch: Batch) -> Tensor:
-        with using_metadata(batch.extras):
-            return custom.feed(batch.inputs)
-
-    for part in (part for part in model.modules() if isinstance(part, CustomModel)):
-        part.takes_own_input = True
-    if isinstance(custom.coordinates, Coordinates):
-        about["joints"] = [about["joints"][joint] for joint in custom.coordinates.order.tolist()]
-    about |= {
-        "layout": custom.layout.replace("pyg", "NMTVC"),
-        "coordinates": custom.interface.coordinates,
-        "scores": custom.interface.scores,
-    }
-    if custom.interface.coordinates == "source":
-        del about["steps"]
-    return _Reordered(model, order).eval(), order, feed, about
+def _checked(
+    source: Path,
+    found: Tensor,
+    expected: _Expected,
+    order: Tensor,
+    threshold: float | None,
+    slack: tuple[float, float],
+    is_raw: bool,
+) -> float:
+    """The largest difference of the file's logits, (batch sizes, examples, classes), from the model's."""
+    if is_raw and ((found.argmax(2) == found.shape[2] - 1) == expected.somebody).any():
+        raise SkelbbcError(f"{source}: the export sees nobody in other windows than `predict`, so it was not kept.")
+    found, logits = found[:, expected.somebody], expected.logits[expected.somebody]
+    difference = float((found[..., : len(order)] - logits[:, order]).abs().max())
+    if not difference <= slack[0] + slack[1] * max(1, float(logits.abs().max())):
+        raise SkelbbcError(f"{source}: the export's logits differ by {difference:.2g}, so it was not kept.")
+    if threshold is not None:
+        rejected, gaps = found.argmax(2) == len(order), expected.scores[expected.somebody] - threshold
+        if ((rejected != (gaps < 0)) & (gaps.abs() > sum(slack))).any():
+            raise SkelbbcError(f"{source}: the export rejects other clips than the model, so it was not kept.")
+    return difference
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporters print pages of their own affairs."""
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)
-
-
-def _traced(model: nn.Module, several: Tensor, one: Tensor, is_graph: bool) -> tuple[ExportedProgram, bool]:
-    """The program, and whether it takes any batch size."""
-    if len(several) > len(one):
-        with suppress(Exception):
-            sizes = ({0: torch.export.Dim.DYNAMIC},)
-            return torch.export.export(model, (several,), dynamic_shapes=sizes, strict=False), True
-    if is_graph:  # PyG reads sizes from the graph's indices, which are constants once the batch size is
-        model = make_fx(model, _error_on_data_dependent_ops=False)(one)
-    return torch.export.export(model, (one,), strict=False), False
-
-
-def _can_export(write: Callable[[ExportedProgram, Path, str], Reloaded], path: Path) -> bool:
-    """Whether the installed libraries export anything at all."""
-    inputs = torch.zeros(3, 2)
-    with suppress(Exception), _quiet(), full_precision(_CPU):
-        write(_traced(nn.Linear(2, 2).eval(), inputs, inputs[:1], False)[0], path, json.dumps({"noun": "row"}))(inputs)
-        return True
-    return False
-
-
-def _write_pt2(program: ExportedProgram, path: Path, about: str) -> Reloaded:
-    program._example_inputs = None  # they are a person's recorded motion; torch 2.6's setter refuses None
-    torch.export.save(program, saved := io.BytesIO(), extra_files={"skelbbc.json": about})
-    path.write_bytes(saved.getvalue())
-    return torch.export.load(io.BytesIO(saved.getvalue())).module()  # loading can run code, so only these bytes
-
-
-def _write_onnx(program: ExportedProgram, path: Path, about: str) -> Reloaded:
-    converted = torch.onnx.export(
-        program, dynamo=True, verbose=False, input_names=[json.loads(about)["noun"] + "s"], output_names=["logits"]
-    )
-    assert converted is not None
-    converted.model.metadata_props["skelbbc"] = about
-    path.write_bytes(converted.model_proto.SerializeToString())
-    run = onnx_function(path)
-    return lambda inputs: torch.from_numpy(run(inputs.numpy()))
-
-
-_WRITERS = {"pt2": _write_pt2, "onnx": _write_onnx}
+def _advice(format: str, path: Path, victim_is_onnx: bool) -> str:
+    """After a failure. The installed libraries may export nothing at all."""
+    inputs, contents = torch.zeros(3, 2), Contents({}, "rows", {})
+    with suppress(Exception), quiet(), full_precision(_CPU):
+        _WRITERS[format](torch.export.export(nn.Linear(2, 2).eval(), (inputs,)), path, contents)(inputs)
+        return (
+            "Save the victim with a newer opset, and numbers as its output." if victim_is_onnx else readiness.BRANCHES
+        )
+    libraries = "torch" if format == "pt2" else "torch, onnx, onnxscript and onnxruntime"
+    return f"The model is not at fault, as a single linear layer fails too. Upgrade {libraries}."
