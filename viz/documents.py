@@ -13,6 +13,7 @@ from typing import Literal, NotRequired, TypedDict, final
 from typing_extensions import ReadOnly
 
 from skelbbc.core.descriptions import ThreatDescription
+from skelbbc.evaluation.recommendation import Recommendation
 from skelbbc.evaluation.records import (
     CertificateColumns,
     CertifiedMetrics,
@@ -75,7 +76,8 @@ class EvaluationDocument(Measurement):
     models: ReadOnly[Mapping[str, Metrics]]
     threat: ReadOnly[LabelledThreat]
     suite: ReadOnly[str]
-    verdict: NotRequired[ReadOnly[list[str]]]  # the sentences at the top of the report
+    recommendation: NotRequired[ReadOnly[Recommendation]]  # opens the report
+    verdict: NotRequired[ReadOnly[list[str]]]  # the sentences that follow it, one for each model
     gates: NotRequired[ReadOnly[list[GateResult]]]
     certificates: NotRequired[ReadOnly[Mapping[str, ModelCertificates]]]
     passed: NotRequired[ReadOnly[bool]]  # all of the gates

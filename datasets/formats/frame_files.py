@@ -63,9 +63,15 @@ def recordings(entries: Iterable["Entry"], hints: Hints) -> list[list["Entry"]]:
 
 
 def may_be_frame(entry: "Entry", hints: Hints) -> bool:
-    """False if the file alone shows that it is a clip, so that its folder need not be searched. JSON cannot show that:
-    a frame with nobody in it may still have a long header."""
-    return entry.suffix == ".json" or entry.size <= _EMPTY_BYTES or _holds_frames([entry], hints)
+    """False if the file alone shows that it is a clip, so that its folder need not be searched."""
+    if entry.suffix != ".json":
+        return entry.size <= _EMPTY_BYTES or _holds_frames([entry], hints)
+    if is_openpose(entry) or _holds_frames([entry], hints):
+        return True
+    try:  # the size of JSON says little, as a frame with nobody in it may still have a long header
+        return entry.size <= _FRAME_BYTES and json_clips.read_json(entry, entry.read(), hints).joints.shape[1] < 2
+    except DataError:
+        return True
 
 
 def _holds_frames(files: list["Entry"], hints: Hints) -> bool:

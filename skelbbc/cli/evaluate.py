@@ -46,6 +46,7 @@ def _show(document: "EvaluationDocument", form: str | None) -> None:
     if any(model["rejection"] and model["rejection"]["stored"] for model in document["models"].values()):
         output.say("`predict` and `export` now reject inputs below each model's threshold.")
     click.echo(f"\nWrote {document['files']['report']}, and the table as evaluation.json, .csv, .md and .tex beside it")
+    output.recommendation(document["recommendation"])
 
 
 @click.command()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 if TYPE_CHECKING:  # these import torch, which `--help` must not
+    from skelbbc.evaluation.recommendation import Recommendation
     from skelbbc.runs.picture_files import RenderDocument
     from skelbbc.runs.records import AttackDocument, CleanDocument, DemoDocument
     from skelbbc.viz.tables.formats import Table
@@ -78,6 +79,15 @@ def clean_table(document: "CleanDocument") -> None:
     for name, model in models.items():
         if (threshold := model.get("threshold")) is not None:
             click.echo(f"`predict` rejects inputs that {name} scores below {threshold + 0.0:.3g}.")
+
+
+def recommendation(found: "Recommendation") -> None:
+    click.echo()
+    say(found["headline"])
+    for reason in found["reasons"]:
+        say("- {topic}: {text}".format(**reason))
+    for number, command in enumerate(found["next"]):
+        click.echo(f"{'Then' if number else 'Next'}: {command}")
 
 
 def pictures(document: "RenderDocument | DemoDocument") -> None:

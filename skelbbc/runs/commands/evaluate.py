@@ -24,6 +24,7 @@ from skelbbc.runs.documents import header, write_document
 from skelbbc.runs.models.checks import class_order_advice
 from skelbbc.runs.models.storage import asks_black_box, checked_model
 from skelbbc.runs.options import JobOptions, pick_device
+from skelbbc.runs.recommending import recommendation_for
 from skelbbc.runs.results import code_key, job_key, storage_of, stored_certificates
 from skelbbc.runs.run import VICTIM, ModelFolder, Run
 from skelbbc.viz.documents import EvaluationDocument
@@ -78,8 +79,8 @@ def evaluate(
         device: `cpu`, `cuda`, `cuda:N`, or `auto` for a GPU if there is one.
 
     Returns:
-        The document that `--json` prints. It has each model's metrics under `models`, the written `files`, and
-        `passed`, which says whether `fail_under` was met.
+        The document that `--json` prints. It has each model's metrics under `models`, the model to ship and the
+        reasons under `recommendation`, the written `files`, and `passed`, which says whether `fail_under` was met.
 
     Example:
         >>> made = skelbbc.runs.train("synthetic", size="tiny", defense="none", settings={"epochs": 1})
@@ -124,7 +125,9 @@ def evaluate(
         def write() -> EvaluationDocument:
             for folder in folders if store_threshold else ():
                 _keep_threshold(folder, metrics[folder.name], tpr)
-            return _write(page, document, found, store)
+            flags = {"eps": eps, "norm": norm, "reach": reach}
+            recommendation = recommendation_for(run, store, examples, found, document, threat, flags, options)
+            return _write(page, {**document, "recommendation": recommendation}, found, store)
 
         return parallel.on_rank_zero(write)
 
