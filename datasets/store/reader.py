@@ -40,6 +40,7 @@ COUNTED = {
     "repeated frames": "repeated frames dropped",
     "long gaps": "long gaps that divide a recording",
 }
+OPEN_FILES_ARE_LOCKED = os.name == "nt"  # so a store is open only during a read, or nobody could prepare it anew
 _ADVICE = "If it is one, delete it and prepare the data again."
 
 
@@ -239,8 +240,9 @@ class Store(Examples):
             if (key := (os.getpid(), name)) not in self._columns:
                 if self._file_identity() != self._identity and Store(self.path).fingerprint != self.fingerprint:
                     raise DataError(f"{self.path}: this store was prepared anew while it was in use.")
+                self._identity = self._file_identity()
                 self._columns[key] = h5py.File(self.path, "r", rdcc_nbytes=0)[name]
-            column = self._columns[key]
+            column = self._columns.pop(key) if OPEN_FILES_ARE_LOCKED else self._columns[key]
             values = np.empty((len(rows), *column.shape[1:]), column.dtype)
             places, rows = range(len(rows) + 1), np.asarray(rows)
             if len(rows) and not -len(self) <= rows.min() <= rows.max() < len(self):
