@@ -12,6 +12,7 @@ from skelbbc.classifiers.custom.black_boxes import as_module, onnx_model
 from skelbbc.classifiers.custom.inputs import edges, input_size
 from skelbbc.classifiers.custom.interface import Interface, Problem
 from skelbbc.core import plugins
+from skelbbc.core.annotations import parameters_of
 from skelbbc.core.black_box import BlackBox
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.weights import differences, first_of, read_weights
@@ -70,7 +71,7 @@ def _offered(problem: Problem, interface: Interface) -> dict[str, object]:
 def _made(name: str, factory: Callable[..., object], problem: Problem, interface: Interface) -> object:
     offered = _offered(problem, interface)
     with plugins.explained(f"{name}: cannot make the model"):
-        parameters = inspect.signature(factory).parameters
+        parameters = parameters_of(factory)
         needed = [
             key
             for key, p in parameters.items()

@@ -1,13 +1,12 @@
 """From a store's clips to what a user's model takes. Every step is differentiable."""
 
-import inspect
-
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
 from skelbbc.classifiers.custom.interface import Interface, Problem
 from skelbbc.classifiers.official import official_adapter
+from skelbbc.core.annotations import parameters_of
 from skelbbc.core.layout import to_layout
 from skelbbc.core.metadata import read_metadata
 from skelbbc.motion.kinematics import presence
@@ -86,6 +85,6 @@ def call_on_graphs(model: nn.Module, clips: Tensor, bones: Tensor) -> object:
         "present": presence(clips).flatten(0, 1).repeat_interleave(joints, 0),
         "ptr": torch.arange(count + 1, device=clips.device) * persons * joints,
     }
-    if "edge_index" in (wanted := list(inspect.signature(model.forward).parameters)):
+    if "edge_index" in (wanted := list(parameters_of(model.forward))):
         return model(parts["x"], **{name: parts[name] for name in wanted[1:] if name in parts})
     return model(Batch(_base_cls=Data, **parts))

@@ -183,7 +183,7 @@ def test_a_disguise_changes_no_answer(place, disguise, monkeypatch, restored_pre
     guarded = predicted("guard")
     assert len(set(guarded)) > 1
     if name == "Source":
-        assert "cannot pass on" in call("export", "--allow-code", status=2).stderr
+        assert exported("guard", own_input(FILES[36:])) == (order, guarded)
     else:
         assert exported("guard", as_stored(FILES[36:])) == (order, guarded)
 
