@@ -25,7 +25,7 @@ class Candidate:
 
     @property
     def certified(self) -> float | None:
-        return self.metrics.get("certified_accuracy")
+        return found if isinstance(found := self.metrics.get("certified_accuracy"), int | float) else None
 
     @property
     def trusted(self) -> float | None:

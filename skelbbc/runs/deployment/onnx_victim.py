@@ -91,7 +91,9 @@ def _calling(graph: "GraphProto", prefix: str, output: str, placeholder: "NodePr
         helper.make_node("Constant", [], [first], value_int=0),
         helper.make_node("Gather", [output, first], [result]),
     ]
-    ends = ([helper.make_empty_tensor_value_info(name)] for name in (row, result))
+    takes, gives = ([helper.make_empty_tensor_value_info(name)] for name in (row, result))
     return [
-        helper.make_node("Scan", [inputs], [answer], body=helper.make_graph(body, prefix, *ends), num_scan_inputs=1)
+        helper.make_node(
+            "Scan", [inputs], [answer], body=helper.make_graph(body, prefix, takes, gives), num_scan_inputs=1
+        )
     ]
