@@ -69,6 +69,7 @@ class AttackRecord(_CustomCode):
     repaired: NotRequired[bool]  # the model's probabilities or hidden noise were dealt with first
     distal: NotRequired[bool]  # the inputs were noise
     budgets: NotRequired[str]  # a digest of each example's fraction of the budget
+    starts: NotRequired[str]  # a digest of the perturbations that it started from
     access: NotRequired[str]  # "gradients", "scores" or "labels"; early records lack it
     summary: AttackSummary
     finished: float  # seconds since the epoch
@@ -86,7 +87,7 @@ class AttackRow(TypedDict):
     attacked: int
     broken: int  # examples that no earlier attack had broken
     accuracy: float  # the worst case after it
-    alone: NotRequired[float]  # the accuracy under this attack alone, if it ran on every correct example
+    alone: NotRequired[float]  # the accuracy under this attack alone, on the sample, if it ran on all of that
 
 
 Status = Literal["ok", "alarm", "skipped"]
@@ -115,6 +116,7 @@ ClassRow = TypedDict(
         "recall": float | None,
         "robust_recall": float | None,
         "robust_interval": Interval | None,
+        "certified_recall": NotRequired[float | None],  # only of a model with a certificate
         "false_alarms": float | None,  # the fraction of the other classes' examples that are taken for this one
         "robust_false_alarms": float | None,  # the same under attack; None in a suite without details
         "rejected": float | None,
@@ -202,7 +204,26 @@ class Distal(TypedDict):
     confidence: float | None
 
 
-class Metrics(Diagnosis, ClassMetrics, ClassWarnings):
+class Effort(TypedDict):
+    """What an evaluation spent, and what it saved."""
+
+    passes: int  # the attacks' queries of a model, one example each, whether they ran now or were stored
+    sample: int  # the examples of the curve against budget, the unseen threats, and the single attacks' accuracies
+    checked: int  # those of the diagnostics and of Square
+    dropped: int  # those that the screening left far from an error
+    audited: int  # of the dropped ones, attacked in full and not broken
+    full_effort: str | None  # why a suite that saves passes did not
+
+
+class Bracket(TypedDict, total=False):
+    """Only of a model with a certificate for the threat. Its true accuracy lies between this and `robust_accuracy`."""
+
+    certified_accuracy: float  # holds even if the robust accuracy is not `reliable`
+    certified_interval: Interval
+    certificates_checked: int  # the certified examples that were attacked in full; the others were skipped
+
+
+class Metrics(Diagnosis, ClassMetrics, ClassWarnings, Bracket):
     """One model's whole evaluation: `Evaluation.metrics`, and each entry of `models` in `evaluation.json`."""
 
     count: int
@@ -211,6 +232,7 @@ class Metrics(Diagnosis, ClassMetrics, ClassWarnings):
     robust_accuracy: float  # in the worst case over all attacks
     robust_interval: Interval
     attacks: list[AttackRow]
+    effort: Effort
     curves: Curves
     gradients: GradientHistogram | None  # None if the model gives no gradients
     calibration_error: float
