@@ -24,6 +24,7 @@ _HOMES = {
     "L2": "core.threats",
     "Linf": "core.threats",
     "MotionDomain": "motion",
+    "Predictor": "runs",
     "Report": "api.report",
     "SKELETONS": "motion",
     "SkelbbcError": "core.errors",
@@ -45,6 +46,7 @@ __all__ = [
     "ImageDomain",
     "Linf",
     "MotionDomain",
+    "Predictor",
     "Report",
     "SkelbbcError",
     "Skeleton",
@@ -78,7 +80,7 @@ if TYPE_CHECKING:
     from skelbbc.evaluation import certify
     from skelbbc.image import ImageDomain
     from skelbbc.motion import SKELETONS, MotionDomain, Skeleton
-    from skelbbc.runs import load_model
+    from skelbbc.runs import Predictor, load_model
 else:
 
     def __getattr__(name: str) -> object:

@@ -1,9 +1,11 @@
 """Preparing a window of keypoints as `predict` prepares a file that holds just those frames."""
 
 import sys
+from dataclasses import replace
 from typing import NamedTuple, TypedDict
 
 import numpy as np
+from scipy.optimize import linear_sum_assignment
 
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.datasets.flow import Flow, Motion, Segment
@@ -13,6 +15,9 @@ from skelbbc.datasets.keypoints.convention import KeypointConvention
 from skelbbc.datasets.options import METRES
 from skelbbc.datasets.store.reader import Clip
 from skelbbc.datasets.transforms import tracking
+from skelbbc.datasets.transforms.geometry import pose_distance
+from skelbbc.datasets.transforms.persons import doubts_about
+from skelbbc.datasets.transforms.poses import Poses
 
 
 class KeypointFormat(TypedDict):
@@ -35,6 +40,8 @@ class PreparedWindow(NamedTuple):
     clip: Clip | None  # None if nobody can be made out
     error: DataError | None  # why there is no clip
     rearranged: bool  # tracking has changed the persons' places
+    poses: Poses | None = None  # before they were centred and resampled
+    warnings: tuple[str, ...] = ()
 
 
 class KeypointWindows:
@@ -48,7 +55,10 @@ class KeypointWindows:
         self.convention = KeypointConvention.of(spec, {} if self.rules.in_metres else spec.record["source"])
         self.length, self.stride = spec.window(sys.maxsize, self.convention.fps)
 
-    def prepare(self, keypoints: Floats, listing: Listing | None = None) -> PreparedWindow:
+    def prepare(
+        self, keypoints: Floats, listing: Listing | None = None, earlier: Poses | None = None
+    ) -> PreparedWindow:
+        """`earlier` are poses up to the window's start. If tracking orders the persons, it keeps to their order."""
         recording = Recording(keypoints, listing=listing or self.rules.listing)
         flow = Flow[str, Recording](
             lambda _: recording, tracking.as_listed, self.convention, self._cut, self.preparation.shaper
@@ -57,8 +67,11 @@ class KeypointWindows:
             motion = flow.motion("A window")
         except DataError as error:
             return PreparedWindow(None, error, False)
+        if motion.rearranged and earlier is not None:
+            motion = replace(motion, poses=_in_order_of(earlier, motion.poses))
         (window,) = flow.windows(motion)
-        return PreparedWindow(window.clip, window.error, motion.rearranged)
+        warnings = tuple(doubts_about(motion.counts, len(motion.poses)))
+        return PreparedWindow(window.clip, window.error, motion.rearranged, motion.poses, warnings)
 
     def _cut(self, motion: Motion[str]) -> list[Segment]:
         poses = motion.poses.unpadded() if self.rules.drops_padding else motion.poses
@@ -82,6 +95,15 @@ class KeypointWindows:
             "up": "-" * bool(convention.turn[1, upward] < 0) + names[upward],
             "caveats": [self.rules.caveat] if self.rules.caveat else [],
         }
+
+
+def _in_order_of(earlier: Poses, poses: Poses) -> Poses:
+    """Whoever is nearest to one of the earlier persons has that one's turn, and newcomers follow."""
+    before, now = (np.flatnonzero(each.present.any(1)) for each in (earlier, poses))
+    last = earlier.joints[before, len(earlier) - 1 - np.flip(earlier.present[before], 1).argmax(1)]
+    first = poses.joints[now, poses.present[now].argmax(1)]
+    known = now[linear_sum_assignment(pose_distance(last[:, None], first))[1]]
+    return poses.of_persons(np.concatenate([known, np.setdiff1d(now, known)]))
 
 
 def _unit_name(scale: Floats) -> str | float:

@@ -47,9 +47,11 @@ class Poses:
         """Without the persons who are in none of the frames, so that the others move up."""
         if (there := self.present.any(1)).all() or not there.any():
             return self
-        return Poses(
-            self.joints[there], self.present[there], self.lost, None if self.scores is None else self.scores[there]
-        )
+        return self.of_persons(there)
+
+    def of_persons(self, persons: Mask | Integers) -> "Poses":
+        scores = None if self.scores is None else self.scores[persons]
+        return Poses(self.joints[persons], self.present[persons], self.lost, scores)
 
     def unpadded(self) -> "Poses":
         """Without the empty frames at the end."""

@@ -1,61 +1,31 @@
 """Classifying raw recordings and images with a run's models."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from skelbbc.core import plugins
-from skelbbc.core.capabilities import has_certificate
-from skelbbc.core.domain import Domain
-from skelbbc.core.errors import DataError, UsageError
-from skelbbc.core.examples import check_counts
-from skelbbc.core.metadata import using_metadata
-from skelbbc.core.models import device_of, full_precision
-from skelbbc.core.rejection import acceptance
-from skelbbc.core.threats import Threat
+from skelbbc.core.errors import DataError
+from skelbbc.core.examples import Batch, check_counts
 from skelbbc.datasets import DataOptions, read_image
 from skelbbc.datasets.inference import NewRecording, Preparation
-from skelbbc.defenses import CertifiedGuard
-from skelbbc.runs.models.storage import load_model
-from skelbbc.runs.run import ModelFolder, Run
+from skelbbc.runs.deployment.answers import Guarantee, RankedClass, ServedModel, Span, WindowPrediction, served_models
+from skelbbc.runs.deployment.events import Event, events_of
+from skelbbc.runs.deployment.preparation import preparation_for
+from skelbbc.runs.run import Run
 
 TOP = 5
-
-
-class RankedClass(TypedDict):
-    label: str
-    confidence: float
-
-
-class Guarantee(TypedDict, total=False):
-    """What is proved of an answer. Only a model with a deterministic certificate has these keys."""
-
-    certified: bool  # no change within the budget alters the answer, or has it rejected
-    radius: float  # the largest budget for which that is proved, in the data's units
-    radius_text: str  # the same with its unit
-
-
-class WindowPrediction(Guarantee):
-    """One row of a timeline. The last three are None if nobody can be made out in the window."""
-
-    start: int  # in the file's frames
-    end: int  # not included
-    start_s: float
-    end_s: float
-    label: str | None
-    confidence: float | None
-    rejected: bool | None
 
 
 class Verdict(RankedClass, Guarantee):
     top: list[RankedClass]  # the likeliest classes, in order
     rejected: bool
     timeline: list[WindowPrediction] | None  # of a long recording
+    events: list[Event] | None  # likewise
 
 
 class Prediction(Verdict):
@@ -86,10 +56,10 @@ def predict(
 ) -> PredictionDocument:
     """Classify raw recordings or images, which are prepared as the run's data was.
 
-    A long recording gets a `timeline` of windows, and its own label comes from their mean probabilities. A
-    verdict is `rejected` below the model's stored threshold, and a long recording if all its windows are. A certified
-    guard also says whether each answer is `certified` at the budget, and up to which `radius`. A long recording's own
-    label is certified only if all its windows are, with that label.
+    A long recording gets a `timeline` of windows, and its `events`, however short. Its own label comes from the
+    windows' mean probabilities. A verdict is `rejected` below the model's stored threshold, and a long recording if all
+    its windows are. A certified guard also says whether each answer is `certified` at the budget, and up to which
+    `radius`. A long recording's own label is certified only if all its windows are, with that label.
 
     Args:
         files: One file or several, each a recording or an image.
@@ -103,7 +73,7 @@ def predict(
 
     Returns:
         What `skelbbc predict --json` prints. `predictions` has an entry for each file and model, with its `label`,
-        `confidence`, `top` classes, whether it is `rejected`, and its `timeline` or None.
+        `confidence`, `top` classes, whether it is `rejected`, and its `timeline` and `events` or None.
 
     Example:
         >>> from pathlib import Path
@@ -120,15 +90,10 @@ def predict(
     check_counts(batch_size=batch_size)
     run, changes = Run.open(run), data_options or DataOptions()
     data, folders = run.record["data"], run.models(models)
-    preparation = _preparation(run, changes) if run.problem.joints else None
+    preparation = preparation_for(run, changes) if run.problem.joints else None
     if preparation is None:
         changes.only("images, which are resized as in training")
-    loaded = [_load(run, folder, device, eps, norm) for folder in (folders if models else folders[-1:])]
-    if (eps or norm) and not any(model.threat for model in loaded):
-        raise UsageError(
-            f"{', '.join(model.name for model in loaded)}: there is no certificate for this --eps and --norm. A "
-            "certified guard has one in linf and l2, if no other defence goes around it."
-        )
+    loaded = served_models(run, folders if models else folders[-1:], device, eps, norm)
     predictions: list[Prediction] = []
     for file in [files] if isinstance(files, str | Path) else files:
         path = Path(file).expanduser()
@@ -145,106 +110,37 @@ def predict(
     return {"run": str(run.path), "predictions": predictions}
 
 
-def _preparation(run: Run, changes: DataOptions) -> Preparation:
-    data, interface = run.record["data"], run.job["victim"].get("interface", {})
-    changes = replace(changes, fps=changes.fps or data["options"].get("fps"))
-    if interface.get("coordinates") == "source" and data["preparation"]["options"].get("image_size"):
-        changes = replace(changes, image_size=None)  # it takes the same numbers at any size of image
-    return Preparation(data["preparation"], run.problem.motion, data["shape"], changes, bool(interface.get("scores")))
+def _classify_image(model: ServedModel, path: Path, image: Tensor) -> Verdict:
+    (answer,) = model.answers(Batch(image[None].clone(), torch.zeros(1).long()))  # the next model gets the same image
+    return _verdict(model, path, answer.probabilities, answer.rejected, Guarantee())
 
 
-@dataclass(frozen=True)
-class _Model:
-    name: str
-    network: nn.Module
-    threshold: float | None
-    classes: Sequence[str]
-    domain: Domain
-    threat: Threat | None  # within which it certifies its answers, if it can
-
-    def radii(self, inputs: Tensor) -> list[float]:
-        """Empty for a model without a certificate."""
-        if self.threat is None or not has_certificate(self.network, self.threat):
-            return []
-        return self.network.certified_radius(inputs, self.threat, self.threshold).tolist()
-
-    def guarantee(self, radius: float) -> Guarantee:
-        certified = self.threat is not None and radius > 0 and radius >= self.threat.eps
-        return {"certified": certified, "radius": radius, "radius_text": self.domain.format_size(radius)}
-
-    def rejects(self, score: float) -> bool:
-        return self.threshold is not None and score < self.threshold
-
-    def ranked(self, probabilities: Tensor, label: int) -> RankedClass:
-        return {"label": self.classes[label], "confidence": float(probabilities[label])}
-
-    def verdict(self, path: Path, probabilities: Tensor, rejected: bool, timeline: list[WindowPrediction]) -> Verdict:
-        if not probabilities.isfinite().all():
-            raise DataError(f"{path}: the model gives NaN or infinity for this file.")
-        likeliest = probabilities.topk(min(TOP, len(self.classes))).indices.tolist()
-        top = [self.ranked(probabilities, label) for label in likeliest]
-        radii = [row["radius"] * (row["label"] == top[0]["label"]) for row in timeline if "radius" in row]
-        proved = self.guarantee(min(radii)) if radii else Guarantee()
-        return {
-            **top[0],
-            "top": top,
-            "rejected": rejected,
-            "timeline": timeline if len(timeline) > 1 else None,
-            **proved,
-        }
-
-
-def _load(run: Run, folder: ModelFolder, device: str, eps: str | None, norm: str | None) -> _Model:
-    network, domain = load_model(run, folder.name, device), run.problem.domain
-    usual = network.threat if isinstance(network, CertifiedGuard) else domain.threat()
-    threat = usual if eps is None and norm in (None, usual.norm) else domain.threat(norm or usual.norm, eps)
-    threshold, classes = folder.read().get("threshold"), run.record["data"]["classes"]
-    return _Model(
-        folder.name, network, threshold, classes, domain, threat if has_certificate(network, threat) else None
-    )
-
-
-@torch.no_grad()
-def _classify_image(model: _Model, path: Path, image: Tensor) -> Verdict:
-    inputs = image[None].to(device_of(model.network), copy=True)  # the next model gets the same image
-    with full_precision(inputs.device):
-        logits = model.network(inputs)
-        rejected = model.threshold is not None and model.rejects(float(acceptance(model.network, inputs, logits)))
-    return model.verdict(path, logits.double().softmax(1)[0].cpu(), rejected, [])
-
-
-@torch.no_grad()
 def _classify_recording(
-    model: _Model, path: Path, recording: NewRecording, preparation: Preparation, batch_size: int
+    model: ServedModel, path: Path, recording: NewRecording, preparation: Preparation, batch_size: int
 ) -> Verdict:
-    windows, seconds = recording.windows(), recording.motion.seconds
+    windows, motion = recording.windows(), recording.motion
     timeline, seen = list[WindowPrediction](), list[Tensor]()
     while block := list(islice(windows, batch_size)):
-        found, scores, radii = list[Tensor](), list[float](), list[float]()
-        if clips := [window.clip for window in block if window.clip is not None]:
-            batch = preparation.batch(clips).to(device_of(model.network))
-            with using_metadata(batch.extras), full_precision(batch.inputs.device):
-                radii, logits = model.radii(batch.inputs), model.network(batch.inputs)
-                found = list(logits.double().softmax(1).cpu())
-                scores = acceptance(model.network, batch.inputs, logits).tolist()
-        seen += found
+        clips = [window.clip for window in block if window.clip is not None]
+        answers = model.answers(preparation.batch(clips)) if clips else []
+        seen += [answer.probabilities for answer in answers]
         for window in block:
-            row: WindowPrediction = {
-                "start": window.start,
-                "end": window.end,
-                "start_s": seconds(window.start),
-                "end_s": seconds(window.end),
-                "label": None,
-                "confidence": None,
-                "rejected": None,
-            }
-            if window.clip is not None:
-                probabilities = found.pop(0)
-                best = model.ranked(probabilities, int(probabilities.argmax()))
-                row["label"], row["confidence"] = best["label"], best["confidence"]
-                row["rejected"] = model.rejects(scores.pop(0))
-                if radii:
-                    row.update(model.guarantee(radii.pop(0)))
-            timeline.append(row)
-    rejected = all(row["rejected"] is not False for row in timeline)
-    return model.verdict(path, torch.stack(seen).mean(0), rejected, timeline)
+            start, end = window.start, window.end
+            span = Span(start=start, end=end, start_s=motion.seconds(start), end_s=motion.seconds(end))
+            timeline.append(model.row(span, None if window.clip is None else answers.pop(0)))
+    mean, rejected = torch.stack(seen).mean(0), all(row["rejected"] is not False for row in timeline)
+    label = model.classes[int(mean.argmax())]
+    radii = [row["radius"] * (row["label"] == label) for row in timeline if "radius" in row]
+    verdict = _verdict(model, path, mean, rejected, model.guarantee(min(radii)) if radii else Guarantee())
+    if len(timeline) > 1:
+        _, stride = preparation.spec.window(len(motion.poses), motion.fps)
+        verdict["timeline"], verdict["events"] = timeline, events_of(timeline, stride / motion.fps)
+    return verdict
+
+
+def _verdict(model: ServedModel, path: Path, probabilities: Tensor, rejected: bool, proved: Guarantee) -> Verdict:
+    if not probabilities.isfinite().all():
+        raise DataError(f"{path}: the model gives NaN or infinity for this file.")
+    likeliest = probabilities.argsort(descending=True, stable=True)[:TOP].tolist()
+    top = [model.ranked(probabilities, label) for label in likeliest]
+    return {**top[0], "top": top, "rejected": rejected, "timeline": None, "events": None, **proved}
