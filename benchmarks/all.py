@@ -33,6 +33,7 @@ PARTS = {
     "throughput": Part(
         "throughput.py", "--batch-size 10 --steps 3", "--batch-size 32 256", "--size small --batch-size 10 --steps 3"
     ),
+    "stream": Part("stream.py", "", "", "--seconds 6", compiles=False),
     "loaders": Part("loaders.py", "", "", "--files 20 --repeats 3", takes_device=False, compiles=False),
 }
 

@@ -35,6 +35,8 @@ def show(document: "ExportDocument") -> None:
     if is_raw:
         output.say(f"The added class '{classes[-1]}' wins where nobody is seen, or the body has no human size.")
     output.say("On {checked} test {noun}s they differ from {model}'s by at most {difference:.1e}.".format(**document))
+    if document["omits_certificate"]:
+        output.say("The file gives the same answers, but no certificate. `predict` and `skelbbc.Predictor` give both.")
     for caveat in document.get("caveats", ()):
         output.say(f"Warning: {caveat}")
     click.echo("\nTo call it:\n")

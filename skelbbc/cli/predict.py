@@ -1,3 +1,4 @@
+import sys
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -79,6 +80,6 @@ def predict(flags: options.RunFlags, files: tuple[Path, ...], as_json: bool, **j
         if is_stream:
             chosen = {name: job[name] for name in ("eps", "norm", "device") if name in job}
             predictor = runs.Predictor(run, *job["models"], data_options=described, **chosen)
-            predict_stream.answer_lines(predictor, click.get_binary_stream("stdin"))
+            predict_stream.answer_lines(predictor, sys.stdin.buffer)
         else:
             output.emit(runs.predict(files, run=run, data_options=described, **job), as_json, _show)

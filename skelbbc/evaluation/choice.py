@@ -25,7 +25,7 @@ class Candidate:
 
     @property
     def certified(self) -> float | None:
-        return found if isinstance(found := self.metrics.get("certified_accuracy"), int | float) else None
+        return self.metrics.get("certified_accuracy")
 
     @property
     def trusted(self) -> float | None:

@@ -86,6 +86,9 @@ def _headline(
     if kept is None:
         return f"No model can be recommended yet: {subject.name}'s worst case at {threat} is unreliable."
     keeps = f"keeps {'at least ' * (not subject.metrics['reliable'])}{kept:.1%} at {threat}"
+    if subject.certified is not None:
+        keeps = f"is certified on {subject.certified:.1%} at {threat}"
+        keeps += f" and keeps {kept:.1%} under attack" * subject.metrics["reliable"]
     if subject is victim and not defenses:
         sequel = "A defence could gain only the rest." if ships else "It needs a defence before it ships."
         return f"Only the victim was evaluated. It {keeps}, of {subject.clean:.1%} clean. {sequel}"
@@ -127,16 +130,26 @@ def _robustness(subject: Candidate, victim: Candidate | None, given: Circumstanc
         )
     parts = [found, given.smoothing.get(subject.name, "")]
     if subject.certified is not None:
-        parts.insert(0, f"{subject.certified:.1%} is certified: no attack within the budget can change those answers.")
+        low, high = metrics["certified_interval"]
+        proved = f"{subject.certified:.1%} is certified (95% interval {low:.1%} to {high:.1%})"
+        parts.insert(0, f"{proved}: no attack within the budget can change those answers.")
     if victim is not None and subject.trusted is not None:
-        before, is_reliable = victim.metrics["robust_accuracy"], victim.metrics["reliable"]
-        if choice.is_more_robust(subject, victim):
-            at_least = "at least " * (not is_reliable or not metrics["reliable"])
-            parts.append(f"It gains {at_least}{_points(subject.trusted - before)} on the victim's {before:.1%}.")
-        else:
-            parts.append(f"The gain on the victim's {before:.1%} is unknown.")
-        parts.append("The victim's figure is unreliable, and may be far too high." * (not is_reliable))
+        parts.append(_gain(subject, victim))
+        parts.append("The victim's figure is unreliable, and may be far too high." * (not victim.metrics["reliable"]))
     return " ".join(filter(None, parts))
+
+
+def _gain(subject: Candidate, victim: Candidate) -> str:
+    """The victim's worst case is an upper bound, so a certified figure above it is a gain against any attacker."""
+    before = victim.metrics["robust_accuracy"]
+    if not choice.is_more_robust(subject, victim):
+        return f"The gain on the victim's {before:.1%} is unknown."
+    if (proved := (subject.certified or 0) - before) > 0:
+        return f"The certified gain on the victim's {before:.1%} is at least {_points(proved)}."
+    at_least = "at least " * (not victim.metrics["reliable"])
+    unproved = ", of which nothing is certified" * (subject.certified is not None)
+    gain = _points(subject.metrics["robust_accuracy"] - before)
+    return f"It gains {at_least}{gain} on the victim's {before:.1%}{unproved}."
 
 
 def _others(
@@ -173,6 +186,8 @@ def _weakest(subject: Candidate, noun: str) -> str:
         f"'{first['class']}' keeps {'at most ' * (not subject.metrics['reliable'])}{least:.1%} of its "
         f"{first['count']:,} {noun}{'s' * (first['count'] > 1)} under attack, and {first['recall']:.1%} clean."
     )
+    if (proved := first.get("certified_recall")) is not None:
+        text += f" Of that class, {proved:.1%} is certified."
     if alike:
         names = ", ".join(f"'{row['class']}'" for row in alike[:_NAMED])
         text += f" As weak: {names}{f' and {len(alike) - _NAMED} more' * (len(alike) > _NAMED)}."

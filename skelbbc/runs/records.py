@@ -324,6 +324,7 @@ class ExportDocument(ExportNotes):
     file: str
     format: str
     checked: int  # the test examples on which it was compared with the model
+    omits_certificate: bool  # the model can certify its answers, which the file cannot
     difference: float  # the largest between their logits
 
 

@@ -31,6 +31,7 @@ SMALLEST = {
     ),
     "attacks": ("--limit 16 --steps 2 --epochs 1", "in the model"),
     "throughput": ("--size tiny --batch-size 2 --steps 1", "| CIASA | tiny stgcn | 2 |"),
+    "stream": ("--size tiny --cameras 2 --seconds 2 --defenses guard --strides 30", "| guard | 30 |"),
     "loaders": ("--files 4 --repeats 1", "| Reading 32 shuffled clips |"),
 }
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import runpy
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +40,7 @@ DATA = "--data", "poses", "--image-size", "1280x720", "--window", 15, "--fps", 1
 VICTIM = "--layout", "NT(VC)", "--classes", "no fall,fall", "--defense", "none"
 OWN = *VICTIM, "--coordinates", "source"
 GUARD = "defend", "guard", "--epochs", 10, "--set", "width=8"
+EVALUATE = "evaluate", "--suite", "quick", "--eps", "4px", "--limit", 2, "--allow-code"
 CLOSE = {"atol": 1e-4, "rtol": 0}
 
 
@@ -105,9 +107,10 @@ def run_onnx(path, inputs):
 def test_a_detector_goes_from_its_weights_to_a_file_that_takes_raw_keypoints(detector):
     pytest.importorskip("onnxruntime")
     call("train", *DATA, "--classifier", "detector.py:Detector", "--weights", "detector.pt", *OWN)
-    alone = document("evaluate", "--suite", "quick", "--eps", "8px", "--limit", 4, "--allow-code")["recommendation"]
-    assert "will refuse" not in call(*GUARD, "--allow-code").stderr
-    report = call("evaluate", "--suite", "quick", "--eps", "8px", "--limit", 4, "--allow-code").stdout
+    alone = document(*EVALUATE)["recommendation"]
+    advised = shlex.split(alone["next"][0])[1:]
+    assert "will refuse" not in call(*advised, "--epochs", 30, "--set", "width=16").stderr
+    report = call(*EVALUATE).stdout
     printed = call("export", "--input", "raw", "--out", "service.onnx", "--allow-code").stdout
 
     # The service runs the very lines that were printed. Its last two windows have nobody, and the wrong units.
@@ -125,7 +128,7 @@ def test_a_detector_goes_from_its_weights_to_a_file_that_takes_raw_keypoints(det
     stated = {"fps": 10, "window": 15, "stride": 15, "units": "image", "channels": ["x", "y", "score"]}
     assert {key: about[key] for key in stated} == stated and 0.5 < about["threshold"] <= 1
     assert about["joints"] == list(SKELETONS["mediapipe-33"].joints)
-    assert "The added class 'rejected'" in printed
+    assert "The added class 'rejected'" in printed and "no certificate" in printed
     with pytest.raises(Exception, match="out of data bounds"):  # the model needs the scores
         run_onnx("service.onnx", keypoints[..., :2])
     assert_close(

@@ -4,13 +4,12 @@ import json
 import subprocess
 import sys
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-from helpers.commands import call, document
+from helpers.commands import call
 from helpers.fall_detector import recording
 from helpers.motion_files import write
 
@@ -216,18 +215,3 @@ def test_an_event_has_the_proof_of_its_best_window_and_is_rejected_only_if_all_a
 
     told = [[each[key] for key in ("label", "start", "end", "rejected", "certified", "radius")] for each in events]
     assert told == [["a", 0, 4, False, True, 2], ["b", 1, 2, True, False, 0], ["a", 6, 7, False, False, 0]]
-
-
-def test_a_certified_guard_exports_with_raw_input(run, tmp_path):
-    session = pytest.importorskip("onnxruntime").InferenceSession
-    flags = "--run", run.path, "--allow-code", "--input", "raw", "--out", Path(tmp_path, "guard.onnx")
-    frames = np.stack([night(9), walking(75, 1100, 1000)])[:, 45:]
-    frames[np.random.default_rng(0).random((2, 30, 33)) < 0.1] = np.nan
-
-    written, results = document("export", *flags), pushed(run, frames.swapaxes(0, 1), "certified-guard")
-
-    windows = np.float32([frames[:, each["start"] : each["end"]] for each in results])
-    confidence, best = torch.tensor(session(written["file"]).run(None, {"keypoints": windows})[0]).softmax(1).max(1)
-    assert [written["classes"][n] for n in best] == [each["label"] for each in results]
-    assert confidence.tolist() == pytest.approx([each["confidence"] for each in results], abs=1e-4)
-    assert len(set(best.tolist())) == 2

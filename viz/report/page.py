@@ -132,7 +132,7 @@ def _templates() -> jinja2.Environment:
     templates.filters |= {
         each.__name__: each for each in (phrases.percent, phrases.span, phrases.rounded, phrases.alarms)
     }
-    templates.filters |= {"across": _across, "thousands": "{:,}".format}
+    templates.filters |= {"across": _across, "thousands": "{:,}".format, "effort_notes": phrases.effort_notes}
     templates.filters |= {"certificate_summary": certificates.summary, "certified_accuracy": plots.certified_accuracy}
     return templates
 

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 from skelbbc.classifiers import Interface
 from skelbbc.core import plugins
+from skelbbc.core.capabilities import has_certificate
 from skelbbc.core.errors import SkelbbcError, UsageError, choose, needs, reason
 from skelbbc.core.files import atomic
 from skelbbc.core.metadata import using_metadata
@@ -150,6 +151,7 @@ def export(
         **about,
         "checked": len(expected.logits) if is_raw else len(examples),
         "difference": difference,
+        "omits_certificate": has_certificate(original, run.problem.domain.threat()),
     }
 
 
