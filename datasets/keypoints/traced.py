@@ -40,10 +40,11 @@ class TracedPreparation(nn.Module):
         self.register_buffer("hops", hops(self.convention.skeleton).float())
 
     def forward(self, keypoints: Tensor) -> PreparedBatch:
-        joints, scores = self.selected(keypoints)
+        with_spare = nn.functional.pad(keypoints, (0, 0, 0, 0, 0, 0, 0, 1), value=torch.nan)  # a list may be empty
+        joints, scores = self.selected(with_spare)
         track = torch.zeros_like(scores[..., 0], dtype=torch.long)
         if self.rules.listing != "known":
-            joints = torch.where(tracks.is_noise(scores)[..., None, None], torch.nan, joints)
+            joints = torch.where(tracks.is_noise(scores, spare=1)[..., None, None], torch.nan, joints)
             track = tracks.unbroken(joints, scores, self.convention.fps)
         weights = torch.where(tracks.is_seen(joints), scores, 0).flatten(2).sum(2)
         places, is_taken = tracks.main_persons(weights, self.convention.persons)

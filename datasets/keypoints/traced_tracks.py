@@ -37,11 +37,15 @@ def neighbours(seen: Tensor) -> tuple[Tensor, Tensor]:
     return sightings.gather(2, count - flags), sightings.gather(2, count + 1)
 
 
-def is_noise(scores: Tensor) -> Tensor:
-    """(windows, persons, frames): the bodies that an estimator lists with low scores, beside a real one."""
+def is_noise(scores: Tensor, spare: int) -> Tensor:
+    """(windows, persons, frames): the bodies that an estimator lists with low scores, beside a real one.
+
+    The last `spare` places were added by us, and do not count.
+    """
     best = scores.amax(-1)
-    several = torch.ones_like(best).sum(1, keepdim=True) > 1
-    return several & (best < tracks.UNSURE) & (best > 0) & (best.amax((1, 2), keepdim=True) >= 2 * tracks.UNSURE)
+    listed = torch.ones_like(best).sum(1, keepdim=True) - spare
+    surest = torch.where(torch.ones_like(best).cumsum(1) <= listed, best, 0).amax((1, 2), keepdim=True)
+    return (listed > 1) & (best < tracks.UNSURE) & (best > 0) & (surest >= 2 * tracks.UNSURE)
 
 
 def unbroken(joints: Tensor, scores: Tensor, fps: float) -> Tensor:

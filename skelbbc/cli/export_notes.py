@@ -57,6 +57,7 @@ def _raw_input(document: "ExportDocument") -> list[str]:
         units = f"fractions of a picture of {size[0]}x{size[1]}"
     elif not isinstance(units, str):
         units = f"units of {units:g} m"
+    vertical = f"{document['up'][-1]} {'down' if document['up'][0] == '-' else 'up'}"
     optional = "; the score may be left out" * ("score" in channels and not document["needs_scores"])
     return [
         f"Input: keypoints, float32 ({document['shape'][0] or 'windows'}, persons, frames, {len(document['joints'])} "
@@ -64,7 +65,7 @@ def _raw_input(document: "ExportDocument") -> list[str]:
         "- Frames: a window of {window} at {fps:g} a second, and a new one every {stride}.".format(**document),
         f"- Persons: each keeps one place throughout a window, and the model sees at most {document['persons']}.",
         f"- Joints: {_some(document['joints'])}.",
-        f"- Channels: {', '.join(channels)}{optional}. Coordinates are in {units}, with {document['up']} up.",
+        f"- Channels: {', '.join(channels)}{optional}. Coordinates are in {units}, with {vertical}.",
     ]
 
 

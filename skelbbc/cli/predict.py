@@ -80,6 +80,6 @@ def predict(flags: options.RunFlags, files: tuple[Path, ...], as_json: bool, **j
         if is_stream:
             chosen = {name: job[name] for name in ("eps", "norm", "device") if name in job}
             predictor = runs.Predictor(run, *job["models"], data_options=described, **chosen)
-            predict_stream.answer_lines(predictor, sys.stdin.buffer)
+            predict_stream.answer_lines(predictor, sys.stdin.buffer if sys.stdin else ())
         else:
             output.emit(runs.predict(files, run=run, data_options=described, **job), as_json, _show)

@@ -34,8 +34,9 @@ class Candidate:
 
     @property
     def is_robust(self) -> bool:
-        """Whether it can be trusted to keep most of what it gets right."""
-        return 2 * (self.trusted or 0) > self.clean
+        """Whether it can be trusted to keep most of what it gets right, also when rare classes count as much."""
+        balanced = 2 * self.metrics["balanced_robust_accuracy"] > self.metrics["balanced_accuracy"]
+        return balanced and 2 * (self.trusted or 0) > self.clean
 
 
 def is_clearly_above(higher: float, lower: float, count: int) -> bool:
@@ -65,7 +66,12 @@ def improves_on(defense: Candidate, victim: Candidate) -> bool:
     """If the victim's figure cannot be trusted, a robust model whose figure can is an improvement."""
     if victim.trusted is None:
         return defense.is_robust or is_more_robust(defense, victim)
-    return is_more_robust(defense, victim) and _merit(defense) > _merit(victim)
+    return is_more_robust(defense, victim) and is_ahead(defense, victim)
+
+
+def is_ahead(defense: Candidate, victim: Candidate) -> bool:
+    """Whether its figures are better, be that by chance."""
+    return is_eligible(defense) and (defense.trusted or 0) > (victim.trusted or 0) and _merit(defense) > _merit(victim)
 
 
 def best_defenses(defenses: Sequence[Candidate], victim: Candidate | None) -> list[Candidate]:
@@ -76,6 +82,7 @@ def best_defenses(defenses: Sequence[Candidate], victim: Candidate | None) -> li
     better = [each for each in defenses if is_eligible(each) and (victim is None or improves_on(each, victim))]
     if not better:
         return []
+    better = [each for each in better if each.is_robust] or better
     best = max(better, key=_merit)
     close = [
         each

@@ -50,6 +50,7 @@ class Circumstances:
     cost: Callable[[str], InferenceCost]  # from a model's name. It is asked for one model only
     device: str = "CPU"
     jitter: float | None = None
+    is_subset: bool = False  # the split has more examples than were evaluated
     left_out: Sequence[str] = ()  # models of the run that were not evaluated
     smoothing: Mapping[str, str] = field(default_factory=dict)  # by model, what `certify` has stored for this threat
     doubts: Sequence[str] = ()  # sentences on the data and the suite
@@ -69,11 +70,19 @@ def recommend(victim: Candidate | None, defenses: Sequence[Candidate], given: Ci
         "Budget": _budget(given),
         "Still unknown": _unknown(subject, len(defenses), given),
     }
+    headline = _headline(subject, ships, victim, defenses, given)
+    commands = _next(subject, ships, victim, defenses, given)
+    ahead = [each.name for each in defenses if choice.is_ahead(each, subject)]
+    if subject is victim and ahead and given.is_subset:
+        ships, commands, count = False, [given.commands.evaluate], subject.metrics["count"]
+        headline = (
+            f"Too few examples to choose. {ahead[0]} is ahead of the victim, but on {count:,} that may be chance."
+        )
     return {
         "model": subject.name if ships else None,
-        "headline": _headline(subject, ships, victim, defenses, given),
+        "headline": headline + _broken_classes(subject),
         "reasons": [{"topic": topic, "text": text} for topic, text in reasons.items() if text],
-        "next": _next(subject, ships, victim, defenses, given),
+        "next": commands,
         "cost": cost,
         "jitter": given.jitter,
     }
@@ -98,6 +107,20 @@ def _headline(
         return f"Ship the victim as it is. It {keeps}, and no defence was shown to improve on it."
     among = " of the models that were evaluated" * bool(given.left_out)
     return f"Ship {subject.name}{among and ', the best' + among}. It {keeps}, with {subject.clean:.1%} clean."
+
+
+def _broken_classes(subject: Candidate) -> str:
+    """A high accuracy can hide the one class that matters."""
+    if 2 * (subject.trusted or 0) <= subject.clean:
+        return ""
+    weak = [row for row in subject.metrics["per_class"] if row["count"] and (row["robust_recall"] or 0) < 0.5]
+    names = [row["class"] for row in sorted(weak, key=lambda row: row["robust_recall"] or 0)]
+    return f" Under attack, {subject.name} misses most of {_some(names)}." * bool(names)
+
+
+def _some(classes: Sequence[str]) -> str:
+    more = f" and {len(classes) - _NAMED} more" * (len(classes) > _NAMED)
+    return ", ".join(f"'{name}'" for name in classes[:_NAMED]) + more
 
 
 def _title(subject: Candidate, victim: Candidate | None) -> str:
@@ -158,7 +181,7 @@ def _others(
     def verdict(other: Candidate) -> str:
         found = f"{other.metrics['robust_accuracy']:.1%}"
         if lost := other.metrics.get("lost_classes"):
-            return f"no longer recognises {', '.join(lost[:_NAMED])}{' and others' * (len(lost) > _NAMED)}"
+            return f"no longer recognises {_some(lost)}"
         if other.trusted is None:
             return f"has an unreliable worst case ({found}), which cannot count"
         certified = "" if other.certified is None else f", {other.certified:.1%} certified"
@@ -189,8 +212,7 @@ def _weakest(subject: Candidate, noun: str) -> str:
     if (proved := first.get("certified_recall")) is not None:
         text += f" Of that class, {proved:.1%} is certified."
     if alike:
-        names = ", ".join(f"'{row['class']}'" for row in alike[:_NAMED])
-        text += f" As weak: {names}{f' and {len(alike) - _NAMED} more' * (len(alike) > _NAMED)}."
+        text += f" As weak: {_some([row['class'] for row in alike])}."
     return text + " So few examples say little." * (first["count"] < _FEW)
 
 

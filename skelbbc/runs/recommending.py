@@ -57,6 +57,7 @@ def recommendation_for(
         cost=partial(_cost, run, examples, options),
         device="CPU" if pick_device(options.device).type == "cpu" else "GPU",
         jitter=_jitter(run, store, examples) if run.problem.joints else None,
+        is_subset=len(examples) < len(store.split(document["split"])),
         left_out=[folder.name for folder in run.all_models() if folder.finished and folder.name not in found],
         smoothing=_smoothing(document, candidates),
         doubts=_doubts(run, document),

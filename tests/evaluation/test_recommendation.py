@@ -1,5 +1,7 @@
 """Which model is recommended, from made-up results whose right reading is plain; and the data's jitter."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -19,13 +21,14 @@ GIVEN = Circumstances(
 )
 
 
-def model(name, clean, robust, certified=None, **more):
+def model(name, clean, robust, certified=None, falls=0.9, **more):
     """Of 200 examples, the first are robust."""
     rows = [
         {"class": label, "count": 100, "recall": clean, "robust_recall": robust * factor}
-        for label, factor in (("ok", 1.1), ("fall", 0.9))
+        for label, factor in (("ok", 1.1), ("fall", falls))
     ]
     metrics = {"count": 200, "clean_accuracy": clean, "robust_accuracy": robust, "robust_interval": (0, 1)}
+    metrics |= {"balanced_accuracy": clean, "balanced_robust_accuracy": robust * (1.1 + falls) / 2}
     if certified is not None:
         metrics |= {"certified_accuracy": certified, "certified_interval": (0, 1)}
     accuracy = (torch.arange(200) < round(200 * robust)).double()
@@ -52,6 +55,20 @@ def test_only_robustness_that_can_be_trusted_is_recommended(defenses, shipped, c
     found = recommend(VICTIM, defenses, GIVEN)
 
     assert (found["model"], found["next"][0]) == (shipped, command)
+
+
+def test_a_high_accuracy_does_not_hide_a_class_that_breaks():
+    found = recommend(VICTIM, [model("guard", 0.9, 0.8, falls=0)], GIVEN)
+
+    assert found["model"] is None and found["headline"].endswith("guard misses most of 'fall'.")
+
+
+def test_a_lead_that_may_be_chance_asks_for_the_rest_of_the_examples():
+    victim, defenses = model("victim", 0.95, 0.8), [model("guard", 0.95, 0.81)]
+
+    of_all, of_some = (recommend(victim, defenses, replace(GIVEN, is_subset=flag)) for flag in (False, True))
+
+    assert (of_all["model"], of_some["model"], of_some["next"]) == ("victim", None, ["evaluate"])
 
 
 def test_the_reasons_give_the_certified_gain_and_what_it_costs():

@@ -129,6 +129,7 @@ def test_a_detector_goes_from_its_weights_to_a_file_that_takes_raw_keypoints(det
     assert {key: about[key] for key in stated} == stated and 0.5 < about["threshold"] <= 1
     assert about["joints"] == list(SKELETONS["mediapipe-33"].joints)
     assert "The added class 'rejected'" in printed and "no certificate" in printed
+    assert run_onnx("service.onnx", keypoints[:, :0]).argmax(1).tolist() == [3] * 5  # an empty list of persons
     with pytest.raises(Exception, match="out of data bounds"):  # the model needs the scores
         run_onnx("service.onnx", keypoints[..., :2])
     assert_close(
