@@ -47,9 +47,9 @@ class Poses:
         """Without the persons who are in none of the frames, so that the others move up."""
         if (there := self.present.any(1)).all() or not there.any():
             return self
-        return self.of_persons(there)
+        return self.of_persons(np.flatnonzero(there))
 
-    def of_persons(self, persons: Mask | Integers) -> "Poses":
+    def of_persons(self, persons: Integers) -> "Poses":
         scores = None if self.scores is None else self.scores[persons]
         return Poses(self.joints[persons], self.present[persons], self.lost, scores)
 

@@ -44,7 +44,7 @@ def answer_lines(predictor: "Predictor", lines: Iterable[bytes]) -> None:
 def _announce(predictor: "Predictor") -> None:
     expected = predictor.format
     log.info(
-        "Reading a frame a line, at %g a second: %d joints, each as [%s]. A window has %d frames, and one ends every %d.",
+        "Reading a frame a line, at %g a second: %d joints, each as [%s]. Windows have %d frames, %d apart.",
         expected["fps"],
         len(expected["joints"]),
         ", ".join(expected["channels"]),

@@ -1,4 +1,4 @@
-"""A stream, and the events of a long recording, on synthetic keypoints in pixels with a detector whose rule is known."""
+"""A stream, and the events of a long recording, on synthetic pixels with a detector whose rule is known."""
 
 import json
 import subprocess
