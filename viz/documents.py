@@ -12,7 +12,7 @@ from typing import Literal, NotRequired, TypedDict, final
 
 from typing_extensions import ReadOnly
 
-from skelbbc.core.descriptions import ThreatDescription
+from skelbbc.core.descriptions import AttackDescription, ThreatDescription
 from skelbbc.evaluation.records import (
     CertificateColumns,
     CertifiedMetrics,
@@ -21,6 +21,7 @@ from skelbbc.evaluation.records import (
     Metrics,
     Spread,
 )
+from skelbbc.evaluation.transfer import TransferRates
 
 
 class DataSource(TypedDict, total=False):
@@ -211,3 +212,30 @@ class ReproductionDocument(TypedDict):
     tables: list[ReproductionTable]
     diverged: list[str]  # the names of rows
     files: NotRequired[dict[str, str]]
+
+
+Overlap = Literal["same", "shared"]
+"""How a target model is known to an attacker: it is one of the surrogates, or it has the same network within it."""
+
+
+class TransferRow(TransferRates):
+    """One cell of a transfer matrix."""
+
+    attack: str
+    surrogate: str
+    target: str
+    overlap: Overlap | None
+    defended: bool  # the target is a defence, and not its run's victim
+
+
+class TransferDocument(DataSource):
+    split: str
+    seed: int
+    examples: int  # that were crafted for each row of a matrix
+    threat: LabelledThreat
+    attacks: Mapping[str, AttackDescription]
+    surrogates: Mapping[str, list[str]]  # the folders of each one's members
+    targets: Mapping[str, str]  # the folder of each
+    rows: list[TransferRow]
+    mean_success: Mapping[str, float | None]  # of each attack, over the cells with no overlap and no defence
+    files: NotRequired[Mapping[str, str]]

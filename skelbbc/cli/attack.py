@@ -8,7 +8,7 @@ from skelbbc.cli import options, output
 from skelbbc.cli.attack_table import attack_table
 from skelbbc.cli.options import Flag
 
-_SETTINGS = "mode", "top", "loss", "steps", "restarts", "eot", "queries", "manifold", "change", "width"
+_SETTINGS = "mode", "top", "loss", "steps", "restarts", "eot", "queries", "manifold", "change", "width", "dim", "mig"
 _DEFAULT_BUDGET = "10mm in linf, 200mm in l2, 1m in l1, 10 in l0; for images 8/255, 128/255, 12 and 10"
 _BOX_BUDGET = "10mm, or 8/255 for images"
 _ACCESS = {"gradients": "the model's gradients", "scores": "only the model's scores", "labels": "only its labels"}
@@ -27,7 +27,8 @@ class _Arguments(TypedDict, total=False):
     bone_cap: str
     target: str
     confident: bool
-    surrogate: str
+    surrogate: tuple[str, ...]
+    blind: bool
     source_classes: tuple[str, ...]
     on: str
     limit: int
@@ -49,7 +50,8 @@ def _flag(name: str, text: str, default: object, **details: Unpack[_Details]) ->
 
 
 def _gradients(steps: object, losses: str = "margin|ce", *, restarts: bool = True) -> list[Flag]:
-    loss = _flag("--loss", "Cross-entropy can saturate; the margin cannot.", "margin", metavar=losses)
+    """The first of the `losses` is the default."""
+    loss = _flag("--loss", "Cross-entropy can saturate; the margin cannot.", losses.split("|")[0], metavar=losses)
     return [
         *[loss] * bool(losses),
         _flag("--steps", "The most steps for an example, in each run.", steps, type=options.COUNT),
@@ -74,11 +76,24 @@ def _threat(norms: str = "linf|l2|l1|l0", default: str = _DEFAULT_BUDGET) -> lis
 
 
 _AUTHORS = _flag("--recipe", "authors: as BBC's authors ran it.", None, metavar="default|authors")
+_PUBLISHED = _flag(
+    "--recipe", "published: 200 steps of the whole budget, as in RobustBenchHAR.", None, metavar="default|published"
+)
+_MOMENTUM_OPTIONS = [
+    click.option("--dim/--no-dim", default=None, help="Take gradients through a random transform.  [default: off]"),
+    click.option("--mig/--no-mig", default=None, help="Average each over 20 points from zero.  [default: off]"),
+]
 _SHARED = [
     _flag("--target", "Towards a class: a name, a number from 0, random or least-likely.", "any", metavar="CLASS"),
     _flag("--confident", "Go on after the first error, to the most confident one.", None, is_flag=True),
     click.option("--source-class", "source_classes", multiple=True, metavar="CLASS", help="Attack only this class."),
-    _flag("--surrogate", "Query this model or run; the target model decides success.", None, metavar="NAME|DIR"),
+    click.option(
+        "--surrogate",
+        multiple=True,
+        metavar="NAME|DIR",
+        help="Query this model or run; the target model decides success. Repeat it for an ensemble.",
+    ),
+    _flag("--blind", "Craft on the surrogate alone, and show the target model each example once.", None, is_flag=True),
     *(options.settings, options.on, options.limit, options.force, options.moved_data, options.custom_code),
     *(options.fast_path, options.seed, options.device, options.batch_size, options.as_json),
 ]
@@ -189,6 +204,18 @@ _COMMANDS = [
     _command(
         *("apgd", "Auto-PGD. With --loss targeted, run N aims at the N-th likeliest wrong class.", "gradients", _BALL),
         *(*_gradients(100, "margin|ce|dlr|targeted"), *_threat()),
+    ),
+    _command(
+        *("mi-fgsm", "For transfer: gradient steps with momentum, and DIM or MIG.", "gradients", _BALL),
+        *(_PUBLISHED, *_MOMENTUM_OPTIONS, *_gradients(20, restarts=False), *_threat()),
+    ),
+    _command(
+        *("tasar", "For transfer: through Bayesian heads, and the motion's dynamics.", "gradients", _BOX),
+        *(_PUBLISHED, *_gradients(20, "ce|margin", restarts=False), *_threat("linf", "10mm")),
+    ),
+    _command(
+        *("smooth-fgsm", "For transfer: mi-fgsm with gradients that are smooth in time.", "gradients", _BALL),
+        *(_PUBLISHED, *_MOMENTUM_OPTIONS, *_gradients(20, restarts=False), *_threat()),
     ),
     _command(
         *("fmn", "The fast minimum-norm attack.", "gradients"),

@@ -80,6 +80,7 @@ def _manner(document: "AttackDocument") -> Iterator[str]:
     if _external(document):
         del forms["steps"], forms["eot"]
     yield from (form.format(settings[key]) for key, form in forms.items() if settings.get(key, _ENDLESS) != _ENDLESS)
+    yield from (option.upper() for option in ("dim", "mig") if settings.get(option) is True)
     if settings.get("manifold") is False:
         yield "no manifold"
     if document["budget"] or attack["name"] != "bone-length":
@@ -98,7 +99,7 @@ def _manner(document: "AttackDocument") -> Iterator[str]:
     elif "goal" in document:
         yield "most confident error"
     if document["surrogate"]:
-        yield f"through {document['surrogate']}"
+        yield f"{'blind, from' if document.get('blind') else 'through'} {document['surrogate']}"
 
 
 def _warnings(document: "AttackDocument", name: str, model: "AttackedModel") -> Iterator[str]:
@@ -110,5 +111,6 @@ def _warnings(document: "AttackDocument", name: str, model: "AttackedModel") -> 
         yield f"on {name} {cause[access]} for {count}, so they were not really tested.{advice}"
     if model["non_finite"]:
         yield f"{name} gave NaN or infinity on {model['non_finite']} {document['noun']}s; do not trust its accuracy."
-    if model["randomized"] and access == "gradients" and "eot" not in settings and not _external(document):
+    single = access == "gradients" and "eot" not in settings and not (_external(document) or document.get("blind"))
+    if model["randomized"] and single:
         yield f"{name} is randomised, so single gradients mislead. Use --eot 20."

@@ -25,6 +25,7 @@ from skelbbc.cli.render import render
 from skelbbc.cli.reproduce import reproduce
 from skelbbc.cli.runs import runs
 from skelbbc.cli.train import train
+from skelbbc.cli.transfer import transfer
 from skelbbc.core import progress
 from skelbbc.core.errors import SkelbbcError, is_out_of_memory, reason
 
@@ -67,7 +68,10 @@ class _Top(Group):
 @click.group(
     "skelbbc",
     cls=_Top,
-    commands=[demo, data, train, defend, attack, evaluate, certify, compare, reproduce, render, predict, export, runs],
+    commands=[
+        *(demo, data, train, defend, attack, evaluate, certify),
+        *(compare, transfer, reproduce, render, predict, export, runs),
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(skelbbc.__version__, prog_name="skelbbc")

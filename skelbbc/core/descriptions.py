@@ -21,3 +21,4 @@ class AttackDescription(TypedDict):
     threat: ThreatDescription | None
     restriction: NotRequired[Mapping[str, object]]
     discriminator: NotRequired[str | None]  # of CIASA: the fingerprint of its weights
+    posterior: NotRequired[str | None]  # of TASAR: that of its heads

@@ -117,6 +117,10 @@ class Domain(ABC):
         """`augment`, or another `kind` that the domain offers, with the metadata kept in step."""
         return replace(batch, inputs=choose("augmentation", kind, {"default": self.augment})(batch.inputs))
 
+    def diversify(self, inputs: Tensor, streams: PerExampleGenerator) -> Tensor:
+        """A mild random transform of each example, through which an attack can take gradients."""
+        raise UsageError(f"There is no random transform of {self.subject}, and DIM needs one.")
+
     @abstractmethod
     def sizes(self, moved: Tensor, clean: Tensor) -> dict[str, Tensor]:
         """Named measures of how perceptible each example's perturbation is, in the data's units."""

@@ -21,6 +21,13 @@ def direction(batch: Tensor) -> Tensor:
     return scaled / length(scaled).clamp(min=1)
 
 
+def unit_magnitude(batch: Tensor) -> Tensor:
+    """Each example at a mean absolute value of 1, however small it was. Zero stays zero."""
+    scaled = direction(batch)
+    mean = per_example(scaled.flatten(1).abs().mean(1), batch)
+    return scaled / torch.where(mean > 0, mean, 1)
+
+
 def shorten(batch: Tensor, limit: float | Tensor) -> Tensor:
     """Scale down the examples whose L2 length exceeds `limit`."""
     size = length(batch)

@@ -3,6 +3,7 @@
 from skelbbc.core.models import Defense
 from skelbbc.defenses.aaa import AAA, AAASettings
 from skelbbc.defenses.bbc import BBC, BBCSettings
+from skelbbc.defenses.bbc.posterior import fit_head_posterior
 from skelbbc.defenses.bbc.variants import CCATHeads, CCATHeadSettings, TRADESHeads, TRADESHeadSettings
 from skelbbc.defenses.flip import FlipDetection, FlipSettings
 from skelbbc.defenses.noise import InputNoise, NoiseSettings
@@ -75,4 +76,5 @@ __all__ = [
     "TRADESHeads",
     "TrainedSmoothing",
     "TrainingStep",
+    "fit_head_posterior",
 ]

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from skelbbc.core.generators import PerExampleGenerator
+
 
 def flip(images: Tensor) -> Tensor:
     """Mirror about half of them."""
@@ -16,3 +18,12 @@ def crop(images: Tensor) -> Tensor:
     windows = nn.functional.pad(images, [reach] * 4).unfold(2, height, 1).unfold(3, width, 1)
     down, right = torch.randint(2 * reach + 1, (2, count), device=images.device)
     return windows[torch.arange(count, device=images.device), :, down, right]
+
+
+def shrink(images: Tensor, streams: PerExampleGenerator, most: float = 0.1) -> Tensor:
+    """Shrink each by up to this fraction, and put it at a random place on black (Xie et al. 2019)."""
+    draws = streams.uniform((3, 1)).to(images)
+    zoom = 1 / (1 - most * draws[:, :1])
+    maps = torch.cat([zoom * torch.eye(2).to(images), (zoom - 1) * (2 * draws[:, 1:] - 1)], 2)
+    grid = nn.functional.affine_grid(maps, list(images.shape), align_corners=False)
+    return nn.functional.grid_sample(images, grid, align_corners=False)

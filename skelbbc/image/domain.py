@@ -14,7 +14,7 @@ from skelbbc.core.generators import PerExampleGenerator
 from skelbbc.core.json_types import JsonObject
 from skelbbc.core.threats import Linf, Restriction, Threat
 from skelbbc.image import corruptions
-from skelbbc.image.augment import crop, flip
+from skelbbc.image.augment import crop, flip, shrink
 from skelbbc.image.distance import ImageDistance
 from skelbbc.image.perception import Perception, find_perception
 from skelbbc.image.small import SmallImageNetwork
@@ -106,6 +106,9 @@ class ImageDomain(Domain):
 
     def augment(self, inputs: Tensor) -> Tensor:
         return crop(flip(inputs) if self.flips else inputs)
+
+    def diversify(self, inputs: Tensor, streams: PerExampleGenerator) -> Tensor:
+        return shrink(inputs, streams)
 
     def sizes(self, moved: Tensor, clean: Tensor) -> dict[str, Tensor]:
         """`psnr` is in decibels, and at most 100."""

@@ -9,6 +9,7 @@ from einops import rearrange
 from torch import Tensor
 
 from skelbbc.core.errors import UsageError
+from skelbbc.core.generators import PerExampleGenerator
 from skelbbc.motion.kinematics import presence, rotation_matrices
 from skelbbc.motion.parts import sides
 from skelbbc.motion.resample import sample_frames
@@ -66,11 +67,22 @@ def scale(clips: Tensor, change: float = 0.1) -> Tensor:
 
 def crop(clips: Tensor, shortest: float = 0.7) -> Tensor:
     """Stretch a random window, of at least this fraction of each clip, to the full length."""
-    frames = clips.shape[2]
-    fraction, place = torch.rand(2, len(clips), 1, device=clips.device)
-    fraction = shortest + (1 - shortest) * fraction
+    return _cropped(clips, shortest, *torch.rand(2, len(clips), 1, device=clips.device))
+
+
+def _cropped(clips: Tensor, shortest: float, length: Tensor, place: Tensor) -> Tensor:
+    """`length` and `place` are (clips, 1), from 0 to 1."""
+    frames, fraction = clips.shape[2], shortest + (1 - shortest) * length
     times = place * (1 - fraction) * (frames - 1) + fraction * torch.arange(frames, device=clips.device)
     return sample_frames(clips, times)
+
+
+def diversify(clips: Tensor, streams: PerExampleGenerator, shortest: float = 0.8, skew: float = 0.1) -> Tensor:
+    """Crop each clip in time, and turn, shear and stretch it: each entry of the identity changes by up to `skew`."""
+    axes, draws = clips.shape[-1], streams.uniform((2, 1))
+    change = skew * (2 * streams.fold_in("matrix").uniform((axes, axes)) - 1)
+    matrices = (torch.eye(axes, device=clips.device) + change).to(clips)
+    return transform(_cropped(clips, shortest, *draws.unbind(1)), matrices)
 
 
 @cache

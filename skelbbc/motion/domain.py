@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from skelbbc.core.domain import Corruption, DistanceForm, Domain, LocalThreat, checked_size, window
 from skelbbc.core.errors import DataError, UsageError, choose
@@ -17,7 +17,7 @@ from skelbbc.core.generators import PerExampleGenerator
 from skelbbc.core.json_types import JsonObject
 from skelbbc.motion import augment, corruptions, measures, parts
 from skelbbc.motion.distance import MotionDistance
-from skelbbc.motion.kinematics import presence
+from skelbbc.motion.kinematics import presence, smoothed
 from skelbbc.motion.restriction import MotionRestriction
 from skelbbc.motion.skeleton import Skeleton
 from skelbbc.motion.small import SmallMotionNetwork
@@ -121,6 +121,9 @@ class MotionDomain(Domain):
             clips = augment.offset_joints(clips, chosen.offset * self.body_height)
         return Batch(clips, batch.labels, extras)
 
+    def diversify(self, inputs: Tensor, streams: PerExampleGenerator) -> Tensor:
+        return augment.diversify(inputs, streams)
+
     def sizes(self, moved: Tensor, clean: Tensor) -> dict[str, Tensor]:
         return measures.sizes(moved, clean, self.skeleton)
 
@@ -143,13 +146,7 @@ class MotionDomain(Domain):
         return 0.01 if self.units == "m" else 0.006 * self.body_height
 
     def blur(self, inputs: Tensor, width: int) -> Tensor:
-        """Its deviation is a fifth of `width`. It stops at a clip's ends and at absences."""
-        present, frames = presence(inputs), torch.arange(inputs.shape[2], device=inputs.device)
-        apart, gaps_before = (frames[:, None] - frames).abs(), (~present).cumsum(2)
-        unbroken = gaps_before[..., None] == gaps_before[..., None, :]
-        together = unbroken & present[..., None] & present[..., None, :]
-        taps = (-0.5 * (5 * apart / width) ** 2).exp() * (apart <= width // 2) * together
-        return (nn.functional.normalize(taps, 1, -1).to(inputs) @ inputs.flatten(3)).view_as(inputs)
+        return smoothed(inputs, presence(inputs), width)
 
     def coarse(self, shape: torch.Size, factor: int) -> tuple[int, ...]:
         return shape[0], math.ceil(shape[1] / factor), *shape[2:]

@@ -34,6 +34,18 @@ def time_difference(clips: Tensor, present: Tensor, order: int) -> Tensor:
     return torch.diff(clips, n=order, dim=-3) * unbroken(present, order)[..., None, None]
 
 
+def smoothed(values: Tensor, present: Tensor, width: int) -> Tensor:
+    """A Gaussian filter of `width` taps along the frames of a batch, whose deviation is a fifth of that.
+
+    It stops at a clip's ends and at absences.
+    """
+    frames = torch.arange(values.shape[2], device=values.device)
+    apart, gaps_before = (frames[:, None] - frames).abs(), (~present).cumsum(2)
+    together = (gaps_before[..., None] == gaps_before[..., None, :]) & present[..., None] & present[..., None, :]
+    taps = (-0.5 * (5 * apart / width) ** 2).exp() * (apart <= width // 2) * together
+    return (torch.nn.functional.normalize(taps, 1, -1).to(values) @ values.flatten(3)).view_as(values)
+
+
 def difference_stencils(weights: tuple[float, ...]) -> Tensor:
     """A frame's row of Σ_k weights[k]·D_kᵀ·mask_k·D_k in float64, for each pattern of presence around that frame.
 

@@ -9,15 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from skelbbc.attacks import APGD, ATTACKS, CIASA, Attack, AuthorsCIASA, ConfidentError, Goal, LeastLikely, Target
-from skelbbc.attacks.engine.goals import OutsideTop
+from skelbbc.attacks.engine.goals import FirstError, OutsideTop
 from skelbbc.core import parallel, plugins
 from skelbbc.core.domain import Domain
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.examples import Examples, check_counts
 from skelbbc.core.progress import log
-from skelbbc.core.settings import setting_types
+from skelbbc.core.settings import setting_types, with_field_names
+from skelbbc.core.threats import Threat
 from skelbbc.core.weights import read_weights, write_weights
 from skelbbc.datasets import Store
+from skelbbc.evaluation.suites import CustomAttack
 from skelbbc.motion.discriminator import PoseDiscriminator
 from skelbbc.runs.custom_classes import as_dataclass
 from skelbbc.runs.run import VICTIM, ModelFolder, Run
@@ -45,6 +47,38 @@ def build_attack(name: str, domain: Domain, recipe: str, settings: Mapping[str, 
         attack: Attack = custom.recipe(recipe, domain, **plain | dict(settings))
         default = shadowed.get("threat") or (None if attack.minimal else domain.threat())
         return replace(attack, threat=attack.threat or default)
+
+
+def parse_attacks(
+    words: Sequence[str], common: Mapping[str, object], run: Run, store: Store, threat: Threat
+) -> dict[str, tuple[str, Attack]]:
+    """From words such as `mi-fgsm,dim=true`. Gives for each the attack's name, and the attack within the threat.
+
+    Each takes those of the `common` settings that it has.
+    """
+    found: dict[str, tuple[str, Attack]] = {}
+    unused, known = set(common), dict[str, object]()
+    for word in words:
+        name, *pairs = re.split(r",(?=[\w-]+=)", word)
+        if "," in name and not plugins.is_custom(name):
+            raise UsageError(f"Cannot read '{word}'. Repeat --attack for each, with settings as in mi-fgsm,dim=true.")
+        own = {key.replace("-", "_"): value for key, value in (pair.split("=", 1) for pair in pairs)}
+        if len(own) < len(pairs):
+            raise UsageError(f"{word}: a setting is given twice.")
+        recipe = own.pop("recipe", "default")
+        known |= (kinds := setting_types(type(build_attack(name, store.domain, recipe, own))))
+        shared = {key: value for key, value in common.items() if with_field_names({key: 0}, kinds).keys() <= set(kinds)}
+        unused -= shared.keys()
+        attack = build_attack(name, store.domain, recipe, {**shared, **own})
+        with plugins.guarded(name):
+            attack = CustomAttack(attack).within(threat).attack
+            attack.check(attack.goal, classes := len(store.description.classes))
+        if attack.goal != FirstError():
+            raise UsageError(f"{word} has a goal of its own, but the matrix counts any error. Use `attack --blind`.")
+        found[word] = name, with_effective_settings(attack, classes)
+    for key in sorted(unused):
+        choose("setting", key, known)
+    return {word: (name, with_discriminator(each, run, store)) for word, (name, each) in found.items()}
 
 
 def with_effective_settings(attack: Attack, classes: int) -> Attack:

@@ -274,7 +274,8 @@ class AttackDocument(Header, AttackJob):
     access: str  # "gradients", "scores" or "labels"
     loss: str | None  # the one that the attack really followed
     budget: str | None
-    surrogate: str | None  # its folder
+    surrogate: str | None  # its folder, or those of an ensemble with " + " between them
+    blind: bool  # the target models saw each example only once
     target: str | int | None
     in_target_class: int  # examples that belong to the target class already
     source_classes: list[str]

@@ -7,15 +7,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import cast
 
-from skelbbc.attacks import ResultFolder
+from skelbbc.attacks import Attack, Goal, ResultFolder
 from skelbbc.core import plugins
 from skelbbc.core.examples import Examples
 from skelbbc.core.files import Format, digest
 from skelbbc.core.models import fast_path_settings
 from skelbbc.datasets import Store
+from skelbbc.evaluation.stored import key_for
 from skelbbc.evaluation.worst_case import Storage
 from skelbbc.runs.models.storage import identity
-from skelbbc.runs.records import CertificateKey, CertificateRecord, CodeKey, JobKey
+from skelbbc.runs.records import AttackJob, CertificateKey, CertificateRecord, CodeKey, JobKey
 from skelbbc.runs.run import VICTIM, ModelFolder, Run
 from skelbbc.viz.documents import ModelCertificates
 
@@ -40,6 +41,14 @@ def code_key(name: str) -> CodeKey:
     if imports := plugins.imports_key(name):
         key["imports"] = imports["imports"]
     return key
+
+
+def attack_job(attack: Attack, goal: Goal | None, name: str, seed: int, on: str) -> AttackJob:
+    """The part of an attack's key that is the same for every model. `name` is the attack as the user gave it."""
+    job = {"attack": attack.describe(), **key_for(attack, {**job_key(seed, on)})}
+    if goal:
+        job["goal"] = goal.describe()
+    return cast(AttackJob, {**job, **code_key(name)})
 
 
 def clips_key(store: Store, examples: Examples) -> list[str]:

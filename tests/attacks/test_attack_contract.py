@@ -17,7 +17,9 @@ from skelbbc.motion.kinematics import bone_lengths
 
 FOR_MOTION = [name for name in ATTACKS if name not in ("frame", "autoattack")]
 NAMES = [*FOR_MOTION, "authors-ciasa"]
-GENERIC = [name for name in FOR_MOTION if name not in ("smart", "ciasa", "basar", "bone-length")]
+GENERIC = [
+    name for name in FOR_MOTION if name not in ("smart", "ciasa", "basar", "bone-length", "tasar", "smooth-fgsm")
+]
 every = pytest.mark.parametrize("name", NAMES)
 
 
@@ -30,7 +32,7 @@ def references(model, shape=(2, 6, 5, 3)):
 @pytest.mark.parametrize("classes", [2, 3])
 def test_results_are_valid_and_nothing_is_touched(domain, clips, name, classes):
     model = nn.Sequential(linear(classes), nn.BatchNorm1d(classes), nn.Dropout()).train()
-    before, attack = copy.deepcopy(model).eval(), make(name, domain)
+    before, attack = copy.deepcopy(model).eval(), make(name, domain, classes)
     clips = domain.constrain(clips + torch.tensor([-0.5, 0, 3]), clips)
     model[1].running_mean = before[1].running_mean = model[0](clips).mean(0).detach()
     kept, labels = clips.clone(), before(clips).argmax(1)
@@ -102,7 +104,7 @@ def test_a_label_only_attack_does_the_same_without_scores(domain, clips, name):
 @every
 def test_a_constant_model_is_reported_as_untested(domain, clips, name):
     constant = Wrapped(lambda clips: 0 * clips.flatten(1)[:, :2] + torch.tensor([1.0, 0]))
-    result = make(name, domain)(constant, clips[:3], torch.zeros(3).long(), references=references(linear(2)))
+    result = make(name, domain, classes=2)(constant, clips[:3], torch.zeros(3).long(), references=references(linear(2)))
 
     assert not result.success.any()
     assert result.stalled.all()

@@ -56,7 +56,7 @@ def test_no_option_of_any_command_takes_two_values_in_silence():
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("attack pgd --surrogate a --surrogate b", "--surrogate takes one value, but got 'a' and 'b'"),
+        ("attack pgd --target a --target b", "--target takes one value, but got 'a' and 'b'"),
         ("attack mine.py:Mine --eps 1mm --eps 1mm --eps 2mm", "got '1mm' and '2mm'"),
         ("evaluate --no-fast --fast", "--fast and --no-fast contradict"),
         ("defend bbc --set sghmc-steps=1 --set sghmc_steps=2", "sghmc_steps takes one value"),

@@ -1,6 +1,11 @@
 """Every attack, with settings that make it quick."""
 
+import torch
+
 from skelbbc.attacks import ATTACKS, AuthorsCIASA, Linf
+from skelbbc.defenses.bbc.heads import Heads
+from skelbbc.defenses.bbc.posterior import HeadPosterior
+from skelbbc.defenses.bbc.settings import HeadSettings
 from skelbbc.motion.discriminator import PoseDiscriminator
 
 BOX = Linf(0.25)
@@ -15,12 +20,26 @@ SETTINGS = {
     "apgd": {"steps": 6, "restarts": 2, "loss": "targeted"},
     "fmn": {"steps": 10, "threat": None},
     "query-limited": {"queries": 40, "pairs": 4},
+    "mi-fgsm": {"steps": 8},
+    "tasar": {"steps": 6, "draws": 2},
+    "smooth-fgsm": {"steps": 8, "dim": True, "window": 0.5},
     "geometry": {"queries": 9},
 }
 
 
-def make(name, domain, **changes):
+def posterior(classes, heads=2, deviation=0.02):
+    """Heads that were never fitted, and so change the logits little."""
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        means = Heads(classes, classes, HeadSettings(heads=heads)).state_dict()
+    weights = {f"mean.{name}": mean for name, mean in means.items()}
+    return HeadPosterior(weights | {f"deviation.{k}": torch.full_like(v, deviation) for k, v in means.items()})
+
+
+def make(name, domain, classes=3, **changes):
     settings = {"threat": BOX} | SETTINGS.get(name, {"queries": 30}) | changes
     if name == "ciasa":
         settings["discriminator"] = PoseDiscriminator(domain.skeleton)
+    if name == "tasar":
+        settings["posterior"] = posterior(classes)
     return ATTACKS.get(name, AuthorsCIASA)(domain, **settings)

@@ -2,29 +2,32 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import cast
 
 from torch import nn
 
-from skelbbc.attacks import ATTACKS, Access, Attack, FirstError, Goal, ResultFolder, Target
+from skelbbc.attacks import ATTACKS, Attack, AttackResult, FirstError, Goal, ResultFolder, Target
+from skelbbc.attacks.blind import BlindTarget
 from skelbbc.attacks.engine.attack import BATCH_SIZE
 from skelbbc.core import parallel, plugins
 from skelbbc.core.errors import UsageError
 from skelbbc.core.examples import check_counts
+from skelbbc.core.files import locked
 from skelbbc.core.models import is_randomized
 from skelbbc.core.settings import changed, setting_types
 from skelbbc.evaluation import summarize
 from skelbbc.evaluation.records import AttackSummary
-from skelbbc.evaluation.stored import complete, key_for
+from skelbbc.evaluation.stored import complete
 from skelbbc.motion import MotionDomain, MotionRestriction
 from skelbbc.runs import attack_spec
 from skelbbc.runs.documents import header
-from skelbbc.runs.models.storage import checked_model, identity, require_gradients
-from skelbbc.runs.options import pick_device
-from skelbbc.runs.records import AttackDocument, AttackedModel, AttackJob
-from skelbbc.runs.results import clips_key, code_key, job_key
-from skelbbc.runs.run import Run
+from skelbbc.runs.experiments.spec import listed
+from skelbbc.runs.options import JobOptions, pick_device
+from skelbbc.runs.records import AttackDocument, AttackedModel
+from skelbbc.runs.results import attack_job, clips_key
+from skelbbc.runs.run import VICTIM, Run
+from skelbbc.runs.surrogates import StoredModel, Surrogate
 
 __all__ = ["ATTACKS", "attack"]
 
@@ -45,7 +48,8 @@ def attack(
     bone_cap: str | None = None,
     target: str | int | None = None,
     confident: bool = False,
-    surrogate: str | Path | None = None,
+    surrogate: str | Path | Sequence[str | Path] | None = None,
+    blind: bool = False,
     source_classes: Sequence[str | int] = (),
     on: str = "test",
     limit: int | None = None,
@@ -74,7 +78,9 @@ def attack(
         bone_cap: The most that a bone's length may change, such as `2%`.
         target: Aim at this class: a name, a number from 0, `random` or `least-likely`. The default is any wrong one.
         confident: Go on after the first error, to the most confident one.
-        surrogate: A model of this run, or another run, that the attack queries in place of the target model.
+        surrogate: A model of this run, or another run, that the attack queries in place of the target model. Several
+            are an ensemble, whose logits are the mean of theirs.
+        blind: Craft the examples on the surrogate alone, and show each to the target model once.
         source_classes: Attack only the examples of these classes.
         on: The split to measure on, `test` or `val`.
         limit: Take a class-balanced subset of this many examples.
@@ -95,6 +101,9 @@ def attack(
         (13, True)
     """
     check_counts(limit=limit, batch_size=batch_size)
+    named_surrogates = [] if surrogate is None else listed(surrogate)
+    if blind and not named_surrogates:
+        raise UsageError("--blind needs a model to craft the examples on: give --surrogate too.")
     run = Run.open(run)
     with parallel.joined(pick_device(device)):
         folders, store, changes = run.models(models), run.shared_data(data), dict(settings or {})
@@ -113,35 +122,43 @@ def attack(
         chosen.check(aim := goal or chosen.goal, len(classes))
         chosen = attack_spec.with_effective_settings(chosen, len(classes))
         examples = attack_spec.pick_examples(run, store, on, limit, source_classes)
-        other = None if surrogate is None else attack_spec.find_surrogate(run, surrogate)
-        surrogate_model = checked_model(*other, store, device, batch_size) if other else None
+        options = JobOptions(on=on, seed=seed, batch_size=batch_size, device=device, force=force)
+        others = [StoredModel(*attack_spec.find_surrogate(run, each)) for each in named_surrogates]
+        queried = Surrogate(others, store, options, run.model(VICTIM).attacks_folder) if others else None
         chosen = attack_spec.with_discriminator(chosen, run, store)
+        chosen = queried.equip(chosen) if queried else chosen
 
-        job = _job(chosen, goal, name, seed, on)
+        job, crafted = attack_job(chosen, goal, name, seed, on), None
+        if queried and blind:
+            with plugins.guarded(name):
+                crafted = queried.craft(chosen, job, examples, f"{chosen.name.upper()} on the surrogate", goal)
         rows: dict[str, AttackedModel] = {}
         for folder in folders:
-            model = checked_model(run, folder, store, device, batch_size)
-            if chosen.access is Access.GRADIENTS:
-                require_gradients(model if surrogate_model is None else surrogate_model)
-            key: dict[str, object] = {**job, "model": identity(run, folder), "clips": clips_key(store, examples)}
-            if other:
-                key["surrogate"] = identity(*other)
+            own = Surrogate([StoredModel(run, folder)], store, options, folder.attacks_folder)
+            model, ready = own.model, chosen if queried else own.equip(chosen)
+            key = {**job, "attack": ready.describe(), "model": own.key, "clips": clips_key(store, examples)}
+            if queried:
+                key |= {"surrogate": queried.key} | ({"blind": True} if blind else {})
             results = ResultFolder.keyed(folder.attacks_folder, chosen.name, key)
             with plugins.guarded(name):
-                result = complete(
-                    results,
-                    key,
-                    chosen,
-                    model,
-                    examples,
-                    title=f"{chosen.name.upper()} on {folder.name}",
-                    force=force,
-                    seed=seed,
-                    batch_size=batch_size,
-                    references=store.split("train"),
-                    goal=goal,
-                    surrogate=surrogate_model,
-                )
+                if crafted:
+                    target_model = BlindTarget(model, examples, seed, batch_size)
+                    result = parallel.on_rank_zero(partial(_shown_once, results, key, crafted, target_model, aim))
+                else:
+                    result = complete(
+                        results,
+                        key,
+                        ready,
+                        model,
+                        examples,
+                        title=f"{chosen.name.upper()} on {folder.name}",
+                        force=force,
+                        seed=seed,
+                        batch_size=batch_size,
+                        references=store.split("train"),
+                        goal=goal,
+                        surrogate=queried.model if queried else None,
+                    )
                 rows[folder.name] = _row(summarize(result), model, results)
     number = aim.target if isinstance(aim, Target) else None
     return {
@@ -150,7 +167,8 @@ def attack(
         "access": chosen.access.name.lower(),
         "loss": attack_spec.loss_name(chosen, aim),
         "budget": domain.format_threat(chosen.threat) if chosen.threat else None,
-        "surrogate": str(other[1].path) if other else None,
+        "surrogate": " + ".join(dict.fromkeys(str(other.folder.path) for other in others)) or None,
+        "blind": blind,
         "target": classes[number] if number is not None else "random" if aim == Target() else target,
         "in_target_class": 0 if number is None else int((examples.labels == number).sum()),
         "source_classes": [classes[attack_spec.class_number(each, classes)] for each in source_classes],
@@ -159,12 +177,18 @@ def attack(
     }
 
 
-def _job(chosen: Attack, goal: Goal | None, name: str, seed: int, on: str) -> AttackJob:
-    """The part of the results' key that is the same for every model."""
-    job = {"attack": chosen.describe(), **key_for(chosen, {**job_key(seed, on)})}
-    if goal:
-        job["goal"] = goal.describe()
-    return cast(AttackJob, {**job, **code_key(name)})
+def _shown_once(
+    results: ResultFolder, key: Mapping[str, object], crafted: ResultFolder, target: BlindTarget, goal: Goal
+) -> AttackResult:
+    """Keep the target model's answers to the crafted examples as an attack on it. Gives them without their inputs."""
+    with locked(results.path):
+        for file in (results.record, *results.shards):
+            file.unlink(missing_ok=True)
+        for part in crafted.parts():
+            results.add(target.show(part, goal))
+        result = results.read(adversarial=False)
+        results.finish({**key, "access": crafted.read_record()["access"], "summary": summarize(result)})
+    return result
 
 
 def _row(summary: AttackSummary, model: nn.Module, results: ResultFolder) -> AttackedModel:
