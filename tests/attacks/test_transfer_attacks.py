@@ -62,7 +62,7 @@ def test_a_blind_attack_goes_on_after_the_surrogate_is_fooled(domain, clips):
 
     result = blind_transfer(attack, model, (clips, labels), surrogate=model)
 
-    assert attack(model, clips, labels).queries.max() < 10
+    assert attack(model, clips, labels).queries.median() < 5
     assert (result.queries == 10).all()
     torch.testing.assert_close(result.adversarial, corner, atol=1e-5, rtol=0)
 

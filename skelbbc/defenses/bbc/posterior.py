@@ -21,7 +21,7 @@ class HeadPosterior:
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._weights, (heads, _, classes) = dict(weights), weights["mean.first"].shape
-        with torch.device("meta"):  # only its layers serve, with the weights of each call
+        with torch.random.fork_rng(devices=[]):  # only its layers serve, with the weights of each call
             self._heads = Heads(classes, classes, HeadSettings(heads=heads))
 
     def weights(self) -> dict[str, Tensor]:

@@ -129,8 +129,8 @@ def transfer(
         crafted.sort(key=lambda each: list(chosen).index(each.attack))
 
         def finish() -> TransferDocument:
-            shown = {names[target.folder.path]: target for target in targets}
-            about = first.record["data"]
+            shown, about = {names[target.folder.path]: target for target in targets}, first.record["data"]
+            rows = _rows(crafted, shown, store, examples, options)
             document: TransferDocument = {
                 "data": about["name"],
                 "synthetic": about["synthetic"],
@@ -142,10 +142,8 @@ def transfer(
                 "attacks": {word: attack.describe() for word, (_, attack) in chosen.items()},
                 "surrogates": {label: [str(each.folder.path) for each in group] for label, group in groups.items()},
                 "targets": {label: str(target.folder.path) for label, target in shown.items()},
-                "rows": (rows := _rows(crafted, shown, store, examples, options)),
-                "mean_success": {
-                    word: _mean_success([row for row in rows if row["attack"] == word]) for word in chosen
-                },
+                "rows": rows,
+                "mean_success": {word: _mean_success(rows, word) for word in chosen},
             }
             files = tables.write(folder, document) | {"heat_map": write_heat_map(folder / "transfer.png", document)}
             return write_document(folder / "transfer.json", document, files)
