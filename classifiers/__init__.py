@@ -1,5 +1,6 @@
 """Classifiers: modules from a batch to logits. Those of images are in `images`."""
 
+from skelbbc.classifiers.aagcn import AAGCN
 from skelbbc.classifiers.ctrgcn import CTRGCN
 from skelbbc.classifiers.custom.interface import Interface, Problem
 from skelbbc.classifiers.custom.wrapping import wrap
@@ -9,16 +10,21 @@ from skelbbc.classifiers.registry import CLASSIFIERS, create, load
 from skelbbc.classifiers.sgn import SGN
 from skelbbc.classifiers.sizes import SIZES
 from skelbbc.classifiers.stgcn import STGCN
+from skelbbc.classifiers.stgcnpp import STGCNPP
+from skelbbc.classifiers.sttformer import STTFormer
 
 __all__ = [
+    "AAGCN",
     "CLASSIFIERS",
     "CTRGCN",
     "MSG3D",
     "SGN",
     "SIZES",
     "STGCN",
+    "STGCNPP",
     "Interface",
     "Problem",
+    "STTFormer",
     "create",
     "load",
     "with_official_inputs",

@@ -1,9 +1,12 @@
-"""What the three graph networks share. Attribute names are the official state dicts' keys."""
+"""What the graph networks share. Attribute names are the official state dicts' keys."""
+
+from collections.abc import Callable
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from skelbbc.classifiers.sizes import Stages
 from skelbbc.core.capabilities import HasBodyAndHead, has_body_and_head
 from skelbbc.core.errors import DataError, UsageError
 
@@ -100,3 +103,53 @@ class TemporalUnit(nn.Module):
 
 def skip_connection(inputs: int, outputs: int, stride: int) -> nn.Module:
     return nn.Identity() if inputs == outputs and stride == 1 else TemporalConvolution(inputs, outputs, 1, stride)
+
+
+def projection(inputs: int, outputs: int) -> nn.Sequential:
+    """The skip connection within a graph unit. It is empty, and so the identity, where the width stays."""
+    return nn.Sequential(*[nn.Conv2d(inputs, outputs, 1), nn.BatchNorm2d(outputs)] * (inputs != outputs))
+
+
+def initialise_convolutions(part: nn.Module) -> None:
+    for module in part.modules():
+        if isinstance(module, nn.Conv2d) and module.bias is not None:
+            nn.init.kaiming_normal_(module.weight, mode="fan_out")
+            nn.init.zeros_(module.bias)
+
+
+class ResidualBlock(nn.Module):
+    """A graph unit and then a temporal one, beside a skip connection."""
+
+    def __init__(self, gcn: nn.Module, tcn: nn.Module, residual: nn.Module | None) -> None:
+        super().__init__()
+        self.gcn, self.tcn, self.residual = gcn, tcn, residual
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        outputs = self.tcn(self.gcn(hidden))
+        return torch.relu(outputs if self.residual is None else outputs + self.residual(hidden))
+
+
+class ResidualNetwork(GraphNetwork):
+    """The frame of pyskl's networks. `units` makes a block's two from its input width, its width and its stride."""
+
+    def __init__(
+        self, stages: Stages, axes: int, classes: int, units: Callable[[int, int, int], tuple[nn.Module, nn.Module]]
+    ) -> None:
+        super().__init__()
+        self.gcn, self.fc = nn.Sequential(), nn.Linear(stages.widths[-1], classes)
+        for number, shape in enumerate(stages.shapes(axes)):
+            self.gcn.append(ResidualBlock(*units(*shape), skip_connection(*shape) if number else None))
+        nn.init.normal_(self.fc.weight, 0, 0.01)
+        nn.init.zeros_(self.fc.bias)
+
+    @property
+    def blocks(self) -> list[ResidualBlock]:
+        return [block for block in self.gcn if isinstance(block, ResidualBlock)]
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.fc
+
+    def layers(self, hidden: Tensor) -> Tensor:
+        outputs: Tensor = self.gcn(hidden)
+        return outputs

@@ -1,22 +1,35 @@
 """The built-in classifiers, by name and size."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from torch import nn
 
+from skelbbc.classifiers.aagcn import AAGCN
 from skelbbc.classifiers.ctrgcn import CTRGCN
 from skelbbc.classifiers.msg3d import MSG3D
 from skelbbc.classifiers.official import completed_stgcn
 from skelbbc.classifiers.sgn import SGN
 from skelbbc.classifiers.sizes import load_nearest
 from skelbbc.classifiers.stgcn import STGCN
+from skelbbc.classifiers.stgcnpp import STGCNPP
 from skelbbc.classifiers.streams import STREAMS, Fusion, parse_streams
+from skelbbc.classifiers.sttformer import STTFormer
 from skelbbc.core.errors import DataError, UsageError, choose
 from skelbbc.core.weights import Weights, first_of, read_weights
 from skelbbc.motion import Skeleton
 
-CLASSIFIERS: dict[str, Callable[..., nn.Module]] = {"stgcn": STGCN, "ctrgcn": CTRGCN, "sgn": SGN, "msg3d": MSG3D}
+CLASSIFIERS: dict[str, Callable[..., nn.Module]] = {
+    "stgcn": STGCN,
+    "ctrgcn": CTRGCN,
+    "sgn": SGN,
+    "msg3d": MSG3D,
+    "stgcnpp": STGCNPP,
+    "aagcn": AAGCN,
+    "2s-agcn": partial(AAGCN, attention=False),
+    "sttformer": STTFormer,
+}
 JOINTS = ("joint",)
 
 

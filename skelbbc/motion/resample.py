@@ -28,3 +28,9 @@ def resample(clips: Tensor, frames: int = FRAMES) -> Tensor:
     """Stretch or shrink a motion batch to `frames` evenly spaced frames, keeping the first and the last."""
     times = torch.linspace(0, clips.shape[2] - 1, frames, dtype=torch.float64, device=clips.device)
     return sample_frames(clips, times.expand(len(clips), -1))
+
+
+def resized(clips: Tensor, frames: int) -> Tensor:
+    """As `resample`, but on the centres of equal spans of time, as CTR-GCN resizes its clips."""
+    centres = torch.arange(frames, dtype=torch.float64, device=clips.device) + 0.5
+    return sample_frames(clips, (centres * clips.shape[2] / frames - 0.5).expand(len(clips), -1))
