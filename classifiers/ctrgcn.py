@@ -4,16 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from skelbbc.classifiers.folded.ctrgcn import FoldedCTRGCN
-from skelbbc.classifiers.layers import GraphNetwork, TemporalUnit, skip_connection
-from skelbbc.core.errors import choose
+from skelbbc.classifiers.layers import GraphNetwork, TemporalUnit, initialise_convolutions, projection, skip_connection
+from skelbbc.classifiers.sizes import TEN_BLOCKS, Stages, stages_of
 from skelbbc.motion import Skeleton
 
-# Each block's width and stride in time.
-SIZES = {
-    "full": ((64, 64, 64, 64, 128, 128, 128, 256, 256, 256), (1, 1, 1, 1, 2, 1, 1, 2, 1, 1)),
-    "small": ((16, 32, 64), (3, 2, 1)),
-    "tiny": ((16, 32), (3, 2)),
-}
+SIZES = {"full": TEN_BLOCKS, "small": Stages((16, 32, 64), (3, 2, 1)), "tiny": Stages((16, 32), (3, 2))}
+FEWEST_RELATIONS = 8
 
 
 def directed_partition(skeleton: Skeleton) -> Tensor:
@@ -29,7 +25,7 @@ class RefinedGraph(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        relations = max(8, inputs // 8)
+        relations = max(FEWEST_RELATIONS, inputs // 8)
         self.conv1, self.conv2 = nn.Conv2d(inputs, relations, 1), nn.Conv2d(inputs, relations, 1)
         self.conv3, self.conv4 = nn.Conv2d(inputs, outputs, 1), nn.Conv2d(relations, outputs, 1)
 
@@ -45,7 +41,7 @@ class GraphUnit(nn.Module):
         super().__init__()
         self.PA, self.alpha = nn.Parameter(graph.clone()), nn.Parameter(torch.zeros(1))
         self.convs = nn.ModuleList(RefinedGraph(inputs, outputs) for _ in graph)
-        self.down = nn.Sequential(*[nn.Conv2d(inputs, outputs, 1), nn.BatchNorm2d(outputs)] * (inputs != outputs))
+        self.down = projection(inputs, outputs)
         self.bn = nn.BatchNorm2d(outputs)
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -55,14 +51,12 @@ class GraphUnit(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int, graph: Tensor, first: bool) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, graph: Tensor, first: bool, rectified: bool) -> None:
         super().__init__()
         self.gcn1, self.tcn1 = GraphUnit(inputs, outputs, graph), TemporalUnit(outputs, outputs, 5, 2, stride)
         self.residual = None if first else skip_connection(inputs, outputs, stride)
-        for module in self.modules():
-            if isinstance(module, nn.Conv2d) and module.bias is not None:
-                nn.init.kaiming_normal_(module.weight, mode="fan_out")
-                nn.init.zeros_(module.bias)
+        self.rectified = rectified
+        initialise_convolutions(self)
         for module in self.tcn1.modules():
             if isinstance(module, nn.BatchNorm2d):
                 nn.init.normal_(module.weight, 1, 0.02)
@@ -70,6 +64,7 @@ class Block(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         outputs = self.tcn1(self.gcn1(hidden))
+        outputs = torch.relu(outputs) if self.rectified else outputs
         return torch.relu(outputs if self.residual is None else outputs + self.residual(hidden))
 
 
@@ -84,6 +79,7 @@ class CTRGCN(GraphNetwork):
         axes: The coordinates of a joint: 3, or 2 for keypoints from video.
         size: `full`, `small` or `tiny`.
         persons: The number of persons in a clip. Clips with another number are refused.
+        rectified: Whether each temporal unit ends in a ReLU, as in pyskl and MMAction2.
 
     Example:
         >>> data = skelbbc.open_data("synthetic")
@@ -94,14 +90,21 @@ class CTRGCN(GraphNetwork):
     """
 
     def __init__(
-        self, skeleton: Skeleton, classes: int, *, axes: int = 3, size: str = "full", persons: int = 2
+        self,
+        skeleton: Skeleton,
+        classes: int,
+        *,
+        axes: int = 3,
+        size: str | Stages = "full",
+        persons: int = 2,
+        rectified: bool = False,
     ) -> None:
         super().__init__()
-        (widths, strides), graph = choose("size", size, SIZES), directed_partition(skeleton)
+        stages, graph = stages_of(size, SIZES), directed_partition(skeleton)
         self.slots, self.data_bn = persons, nn.BatchNorm1d(persons * len(skeleton.joints) * axes)
-        for number, shape in enumerate(zip((axes, *widths), widths, strides, strict=False), 1):
-            self.add_module(f"l{number}", Block(*shape, graph, first=number == 1))
-        self.fc = nn.Linear(widths[-1], classes)
+        for number, shape in enumerate(stages.shapes(axes), 1):
+            self.add_module(f"l{number}", Block(*shape, graph, first=number == 1, rectified=rectified))
+        self.fc = nn.Linear(stages.widths[-1], classes)
         nn.init.normal_(self.fc.weight, 0, (2 / classes) ** 0.5)
 
     @property

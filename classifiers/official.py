@@ -1,25 +1,21 @@
 """The official programs' checkpoints: their variants, and the inputs that they were trained on."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from skelbbc.classifiers.layers import body_and_head
-from skelbbc.core.errors import DataError
 from skelbbc.core.models import freeze
 from skelbbc.core.weights import Weights
 from skelbbc.motion.padding import lone_actor_twice, looped
+from skelbbc.motion.resample import resized
+
+PIPELINES = {"sttformer": "ctrgcn"}  # of the networks that are trained on another's
 
 
-def completed_stgcn(path: Path, weights: Weights) -> Weights:
+def completed_stgcn(weights: Weights) -> Weights:
     """ST-GCN may have been trained with fewer graph parts, or without edge importance. Zeros and ones stand in."""
-    if any(key.startswith("backbone.") and ".gcn1." in key for key in weights):
-        raise DataError(
-            f"{path}: this is the first release of ST-GCN (keys such as backbone.0.gcn1.mask), which is another "
-            "network. Use a checkpoint with keys such as st_gcn_networks.0.gcn.conv.weight."
-        )
     if (graph := weights.get("A")) is None or graph.ndim != 3 or not 0 < len(graph) <= 3:
         return weights
     if not any(key.startswith("edge_importance.") for key in weights):
@@ -33,6 +29,11 @@ def completed_stgcn(path: Path, weights: Weights) -> Weights:
     }
 
 
+def without_positions(weights: Weights) -> Weights:
+    """STTFormer saves its tables of positions, which are computed here."""
+    return {key: value for key, value in weights.items() if not key.endswith(".pes.pe")}
+
+
 def z_up(clips: Tensor) -> Tensor:
     x, y, z = clips.unbind(-1)
     return torch.stack([x, -z, y], -1)
@@ -40,6 +41,10 @@ def z_up(clips: Tensor) -> Tensor:
 
 def looped_with_z_up(clips: Tensor) -> Tensor:
     return z_up(looped(clips))
+
+
+def in_120_frames(clips: Tensor) -> Tensor:
+    return resized(clips, 120)
 
 
 def official_adapter(pipeline: str, classes: int) -> Callable[[Tensor], Tensor] | None:
@@ -76,7 +81,8 @@ def with_official_inputs(model: nn.Module, name: str, classes: int) -> nn.Module
 
     Args:
         model: A classifier with official weights.
-        name: The pipeline that prepared the store: `stgcn`, `ctrgcn`, `sgn`, `msg3d` or `pyskl`.
+        name: The pipeline that prepared the store: `stgcn`, `ctrgcn`, `sgn`, `msg3d` or `pyskl`. `sttformer` takes
+            CTR-GCN's clips, and resizes them to 120 frames.
         classes: The number of classes. CTR-GCN prepares NTU 120 differently from NTU 60.
 
     Returns:
@@ -87,5 +93,6 @@ def with_official_inputs(model: nn.Module, name: str, classes: int) -> nn.Module
         >>> with_official_inputs(nn.Flatten(), "pyskl", 60)(joint)  # z is up
         tensor([[ 1., -3.,  2.]])
     """
-    adapter = official_adapter(name, classes)
+    model = Adapted(in_120_frames, model).eval() if name == "sttformer" else model
+    adapter = official_adapter(PIPELINES.get(name, name), classes)
     return model if adapter is None else Adapted(adapter, model).eval()

@@ -58,12 +58,15 @@ def training_recipe(
         "label_smoothing": 0.1,
     }
     cifar = sgd | _steps(200, 100, 150, warm_up=1) | {"batch_size": 128, "weight_decay": 5e-4}
+    pyskl: TrainingChanges = {"epochs": 80, "batch_size": 128, "warm_up": 0, "weight_decay": 5e-4, "augment": False}
     official: dict[str, TrainingChanges] = {
         **dict.fromkeys(images.CLASSIFIERS, cifar),
         "stgcn": sgd | _steps(80, 10, 50) | {"weight_decay": 1e-4, "augment": False},
         "ctrgcn": sgd | _steps(65, 35, 55, warm_up=5) | {"weight_decay": 4e-4, "augmentation": "crop-rotate"},
         "sgn": sgn | _steps(120, 60, 90, 110) | {"augmentation": "rotate-more" if split == "xview" else "rotate"},
         "msg3d": sgd | msg3d | {"lr": 0.05, "batch_size": 32, "weight_decay": 5e-4, "augment": False},
+        **dict.fromkeys(("stgcnpp", "aagcn", "2s-agcn"), sgd | pyskl),
+        "sttformer": sgd | _steps(90, 60, 80, warm_up=5) | {"weight_decay": 4e-4, "augmentation": "crop-rotate"},
     }
     return choose("backbone with an official recipe", name, official)
 
@@ -74,4 +77,4 @@ def clips_in_a_pass(name: str, size: str | None, on_gpu: bool) -> int | None:
         return 32 if name.startswith("wrn") and size == "full" and not on_gpu else None
     if size != "full" or name == "sgn":
         return None
-    return {"msg3d": 16}.get(name) if on_gpu else {"msg3d": 8}.get(name, 16)
+    return {"msg3d": 16}.get(name) if on_gpu else {"msg3d": 8, "sttformer": 8}.get(name, 16)

@@ -9,7 +9,9 @@ from torch import nn
 from skelbbc.classifiers.aagcn import AAGCN
 from skelbbc.classifiers.ctrgcn import CTRGCN
 from skelbbc.classifiers.msg3d import MSG3D
-from skelbbc.classifiers.official import completed_stgcn
+from skelbbc.classifiers.official import completed_stgcn, without_positions
+from skelbbc.classifiers.pyskl import networks as pyskl
+from skelbbc.classifiers.recognition import OWN_MODEL, pyskl_network, recognise
 from skelbbc.classifiers.sgn import SGN
 from skelbbc.classifiers.sizes import load_nearest
 from skelbbc.classifiers.stgcn import STGCN
@@ -31,6 +33,12 @@ CLASSIFIERS: dict[str, Callable[..., nn.Module]] = {
     "sttformer": STTFormer,
 }
 JOINTS = ("joint",)
+# Its authors' weights for the first so many of `STREAMS`. Any other choice of streams gets equal ones.
+_STREAM_WEIGHTS = {
+    "ctrgcn": (0.6, 0.6, 0.4, 0.4),
+    "sttformer": (0.6, 0.6, 0.4),
+    **dict.fromkeys(("stgcnpp", "aagcn", "2s-agcn"), (1, 1, 0.5, 0.5)),
+}
 
 
 def create(
@@ -46,12 +54,12 @@ def create(
     """Make an untrained classifier of skeleton motion.
 
     Args:
-        name: `stgcn`, `ctrgcn`, `sgn` or `msg3d`.
+        name: `stgcn`, `ctrgcn`, `sgn`, `msg3d`, `stgcnpp`, `aagcn`, `2s-agcn` or `sttformer`.
         skeleton: The joints and bones of the data.
         classes: The number of classes.
         axes: The coordinates of a joint: 3, or 2 for keypoints from video.
         size: `full` (the official network), `small` or `tiny`.
-        persons: The number of persons in a clip. CTR-GCN and MS-G3D refuse any other number.
+        persons: The number of persons in a clip. CTR-GCN, MS-G3D and the AGCNs refuse any other number.
         streams: What the network reads: `joint`, `bone`, `joint-motion`, `bone-motion`, or `all`. Each stream gets a
             network, and their logits are added. The model always takes joint positions.
 
@@ -68,8 +76,8 @@ def create(
     networks = {stream: kind(skeleton, classes, axes=axes, size=size, persons=persons) for stream in streams}
     if streams == JOINTS:
         return networks["joint"]
-    official = name == "ctrgcn" and len(streams) == len(STREAMS)
-    return Fusion(skeleton, networks, dict(zip(STREAMS, (0.6, 0.6, 0.4, 0.4), strict=True)) if official else {})
+    weights = dict(zip(STREAMS, _STREAM_WEIGHTS.get(name, ()), strict=False))
+    return Fusion(skeleton, networks, weights if weights.keys() == set(streams) else {})
 
 
 def load(
@@ -87,7 +95,8 @@ def load(
 
     Args:
         path: A state dict, as safetensors or from `torch.save`. Streams that were trained apart have a path each, in
-            the order of `streams`.
+            the order of `streams`. A checkpoint of pyskl or MMAction2 gives its network alone, which takes what that
+            toolkit's preprocessing makes; `skelbbc.runs.train` adds the preprocessing.
         name, skeleton, classes, axes, persons, streams: As for `create`.
         size: `full`, `small` or `tiny`. By default it is the size that the weights fit.
 
@@ -105,22 +114,45 @@ def load(
         ('tiny', False)
     """
     paths, streams = [Path(path)] if isinstance(path, str | Path) else list(path), parse_streams(streams)
-    weights = _joined(paths, name, streams)
+    files = [_read(each, name) for each in paths]
+    if any(map(pyskl_network, files)):
+        return _of_pyskl(paths[0], name, files, skeleton, classes, streams)
+    weights = _joined(files, streams)
     model, size, mismatches = load_nearest(
         weights,
         lambda each: create(name, skeleton, classes, axes=axes, size=each, persons=persons, streams=streams),
         size,
     )
     if mismatches:
+        advice = "Check the size, the streams and the dataset." if recognise(paths[0], weights) else OWN_MODEL
         raise DataError(
             f"{', '.join(map(str, paths))}: these weights do not fit the {size} {name} for {persons} × "
-            f"{len(skeleton.joints)} joints and {classes} classes: {first_of(mismatches)}. {_advice(weights, name)}"
+            f"{len(skeleton.joints)} joints and {classes} classes: {first_of(mismatches)}. {advice}"
         )
     return model, size
 
 
-def _joined(paths: list[Path], name: str, streams: tuple[str, ...]) -> Weights:
-    files = [completed_stgcn(path, read_weights(path)) if name == "stgcn" else read_weights(path) for path in paths]
+def check_network(path: Path, weights: Weights, name: str) -> None:
+    if (found := recognise(path, weights)) not in (None, name):
+        raise DataError(f"{path}: these weights are for {found}, not {name}. Try --classifier {found}.")
+
+
+def _read(path: Path, name: str) -> Weights:
+    check_network(path, weights := read_weights(path), name)
+    return {"stgcn": completed_stgcn, "sttformer": without_positions}.get(name, dict)(weights)
+
+
+def _of_pyskl(
+    path: Path, name: str, files: list[Weights], skeleton: Skeleton, classes: int, streams: tuple[str, ...]
+) -> tuple[nn.Module, str]:
+    if len(files) > 1 or streams != JOINTS:
+        raise UsageError("The streams of pyskl and MMAction2 are part of their preprocessing. Use skelbbc.runs.train.")
+    if (shape := pyskl.shape_of(path, name, files[0]))["outputs"] != classes:
+        raise DataError(f"{path}: this {name} has {shape['outputs']} classes, not {classes}.")
+    return pyskl.loaded(path, name, files[0], skeleton), pyskl.size_of(shape)
+
+
+def _joined(files: list[Weights], streams: tuple[str, ...]) -> Weights:
     if len(files) == 1 and (streams == JOINTS or all(key.startswith("networks.") for key in files[0])):
         return files[0]
     if len(files) != len(streams):
@@ -130,9 +162,3 @@ def _joined(paths: list[Path], name: str, streams: tuple[str, ...]) -> Weights:
         for stream, weights in zip(streams, files, strict=True)
         for key, value in weights.items()
     }
-
-
-def _advice(weights: Weights, name: str) -> str:
-    marks = {"stgcn": "st_gcn_networks.", "ctrgcn": "gcn1.PA", "sgn": "compute_g1.", "msg3d": "gcn3d1."}
-    other = next((kind for kind, mark in marks.items() if any(mark in key for key in weights)), name)
-    return "Check the size, the streams and the dataset." if other == name else f"Try --classifier {other}."

@@ -6,16 +6,11 @@ from torch import Tensor, nn
 
 from skelbbc.classifiers.folded.stgcn import FoldedSTGCN
 from skelbbc.classifiers.layers import GraphNetwork
-from skelbbc.core.errors import choose
+from skelbbc.classifiers.sizes import TEN_BLOCKS, Stages, stages_of
 from skelbbc.motion import Skeleton
 from skelbbc.motion.graph import adjacency, hops
 
-# Each block's width and stride in time, and the dropout.
-SIZES = {
-    "full": ((64, 64, 64, 64, 128, 128, 128, 256, 256, 256), (1, 1, 1, 1, 2, 1, 1, 2, 1, 1), 0.5),
-    "small": ((16, 32, 32, 64), (2, 2, 1, 1), 0.0),
-    "tiny": ((16, 24, 48), (2, 2, 1), 0.0),
-}
+SIZES = {"full": TEN_BLOCKS, "small": Stages((16, 32, 32, 64), (2, 2, 1, 1)), "tiny": Stages((16, 24, 48), (2, 2, 1))}
 TAPS = 9
 
 
@@ -94,18 +89,17 @@ class STGCN(GraphNetwork):
     A: Tensor
 
     def __init__(
-        self, skeleton: Skeleton, classes: int, *, axes: int = 3, size: str = "full", persons: int = 2
+        self, skeleton: Skeleton, classes: int, *, axes: int = 3, size: str | Stages = "full", persons: int = 2
     ) -> None:
         super().__init__()
-        widths, strides, dropout = choose("size", size, SIZES)
+        stages, dropout = stages_of(size, SIZES), 0.5 if size == "full" else 0.0
         self.register_buffer("A", spatial_partition(skeleton))
         self.data_bn = nn.BatchNorm1d(len(skeleton.joints) * axes)
         self.st_gcn_networks = nn.ModuleList(
-            Block(inputs, outputs, stride, dropout, first=number == 0)
-            for number, (inputs, outputs, stride) in enumerate(zip((axes, *widths), widths, strides, strict=False))
+            Block(*shape, dropout, first=number == 0) for number, shape in enumerate(stages.shapes(axes))
         )
-        self.edge_importance = nn.ParameterList(torch.ones_like(self.A) for _ in widths)
-        self.fcn = nn.Conv2d(widths[-1], classes, 1)
+        self.edge_importance = nn.ParameterList(torch.ones_like(self.A) for _ in stages.widths)
+        self.fcn = nn.Conv2d(stages.widths[-1], classes, 1)
         self.apply(_initialise)
 
     @property

@@ -17,6 +17,8 @@ class _Arguments(TypedDict, total=False):
     streams: tuple[str, ...]
     weights: tuple[Path, ...]
     expects: str
+    views: int
+    video_size: str
     pretrained: bool
     training: str
     defense: str
@@ -30,8 +32,9 @@ class _Arguments(TypedDict, total=False):
 @click.option(
     "--classifier",
     metavar="NAME",
-    help="stgcn, ctrgcn, sgn or msg3d; for images resnet18, resnet20, resnet20-wide, vgg16, wrn28-10, wrn34-10 or "
-    "modela; or your own, as file.py:Name, package.module:Name or model.onnx.  [default: stgcn, or resnet18]",
+    help="stgcn, ctrgcn, sgn, msg3d, stgcnpp, aagcn, 2s-agcn or sttformer; for images resnet18, resnet20, "
+    "resnet20-wide, vgg16, wrn28-10, wrn34-10 or modela; or your own, as file.py:Name, package.module:Name or "
+    "model.onnx.  [default: what --weights are for, else stgcn, or resnet18]",
 )
 @click.option("--size", metavar="full|small|tiny", help="[default: full on a GPU, for NTU and for images, else small]")
 @click.option(
@@ -46,14 +49,17 @@ class _Arguments(TypedDict, total=False):
     type=options.PATH,
     multiple=True,
     metavar="FILE",
-    help="Take the victim from this file; one for each stream.",
+    help="Take the victim from this file, which may be from pyskl or MMAction2; one for each stream.",
 )
 @click.option(
     "--expects",
     metavar="NAME",
-    help="The clips that --weights were trained on: official or store. For images, the normalisation: imagenet, "
-    "cifar10, half or none.  [default: official, if they could be; imagenet]",
+    help="The clips that --weights were trained on: official or store; or pyskl, pyskl-masked, pyskl-vanilla, "
+    "pyskl-demo or mmaction2. For images, the normalisation: imagenet, cifar10, half or none.  "
+    "[default: official, if they could be; imagenet]",
 )
+@click.option("--views", type=options.COUNT, help="Test views of a pyskl or MMAction2 model, up to 10.  [default: 1]")
+@click.option("--video-size", metavar="WxH", help="For such a model on pixels.  [default: the data's, or 1920x1080]")
 @click.option("--training", metavar="official|quick", help="The victim's recipe.  [default: official at full size]")
 @click.option("--epochs", type=options.COUNT, help="The victim's epochs.  [default: the recipe's]")
 @click.option("--accumulate", type=options.COUNT, help="Passes of --batch-size examples in each of its updates.")

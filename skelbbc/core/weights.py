@@ -19,6 +19,7 @@ from skelbbc.core.files import atomic
 Weights = dict[str, Tensor]
 
 
+_ADVICE = "Give a state dict of plain tensors."
 _WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
 
 
@@ -34,6 +35,7 @@ _WRAPPED = re.compile(r"^((module|_orig_mod)\.)+")
 _BESIDE = (
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
     *("numpy.dtype", "numpy.ndarray", "argparse.Namespace"),
+    *("mmengine.logging.history_buffer.HistoryBuffer", "builtins.getattr"),  # in MMEngine's logs
 )
 
 
@@ -53,27 +55,36 @@ def read_notes(path: Path) -> dict[str, Any]:
         return {}
 
 
-def read_weights(path: Path, *, as_saved: bool = False, advice: str = "Give a state dict of plain tensors.") -> Weights:
-    """A state dict from safetensors or `torch.save`, without wrappers such as `state_dict`, or `module.` prefixes
-    unless `as_saved`."""
+def _content(path: Path, advice: str) -> object:
     if not path.is_file():
         raise DataError(
             f"{path}: {'this is a folder, not a weights file' if path.is_dir() else 'there is no such file'}."
         )
-    content: object
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"
         file.seek(0)
         try:
             with warnings.catch_warnings(action="ignore"):
                 if is_safetensors:
-                    content = safetensors.torch.load(file.read())
-                else:
-                    with torch.serialization.safe_globals([(_Ignored, name) for name in _BESIDE]):
-                        content = torch.load(file, map_location="cpu", weights_only=True)
+                    return safetensors.torch.load(file.read())
+                with torch.serialization.safe_globals([(_Ignored, name) for name in _BESIDE]):
+                    return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # an unpickler can raise anything
             cause = reason(error) if is_safetensors else "it is damaged, or holds more than tensors"
             raise DataError(f"{path}: cannot read weights from this file ({cause}). {advice}") from None
+
+
+def read_configuration(path: Path) -> str:
+    """The text of the configuration that pyskl or MMAction2 saved beside the weights. It is empty if there is none."""
+    meta = content.get("meta") if isinstance(content := _content(path, _ADVICE), Mapping) else None
+    text = meta.get("cfg", meta.get("config")) if isinstance(meta, Mapping) else None
+    return text if isinstance(text, str) else ""
+
+
+def read_weights(path: Path, *, as_saved: bool = False, advice: str = _ADVICE) -> Weights:
+    """A state dict from safetensors or `torch.save`, without wrappers such as `state_dict`, or `module.` prefixes
+    unless `as_saved`."""
+    content = _content(path, advice)
     for key in (*_WRAPPERS, "state_dict"):
         if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
             content = content[key]

@@ -9,6 +9,8 @@ fractions from 0 to 1.
 from collections.abc import Mapping, Sequence
 from typing import Literal, NotRequired, TypedDict
 
+from skelbbc.classifiers.pyskl.checkpoint import Origin
+from skelbbc.classifiers.pyskl.preprocessing import Steps
 from skelbbc.core.descriptions import AttackDescription, ThreatDescription
 from skelbbc.datasets.catalog.spec import PreparationRecord
 from skelbbc.datasets.options import GivenOptions
@@ -37,6 +39,14 @@ class InterfaceRecord(TypedDict, total=False):
     adapter: str
 
 
+class PysklRecord(TypedDict):
+    """A victim from checkpoints of pyskl or MMAction2."""
+
+    origin: Origin
+    steps: Steps
+    outputs: list[int]  # the network's for each of the data's classes
+
+
 class VictimSettings(TypedDict, total=False):
     """All that is needed to build the victim's architecture."""
 
@@ -44,6 +54,7 @@ class VictimSettings(TypedDict, total=False):
     size: str
     streams: list[str]
     expects: str  # the inputs that its weights were trained on
+    pyskl: PysklRecord
     stem: int | None  # of an image network that came with weights
     # Of a custom model:
     interface: InterfaceRecord  # with what was found by trying the model

@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 import torch
 
 import skelbbc
-from skelbbc.classifiers import Interface, Problem, images
+from skelbbc.classifiers import CLASSIFIERS, Interface, Problem, images
 from skelbbc.classifiers.custom import factory
 from skelbbc.core import parallel, plugins
 from skelbbc.core.black_box import NO_GRADIENT, BlackBox
@@ -25,11 +25,11 @@ from skelbbc.datasets.store.duplicates import warn_of_copies
 from skelbbc.defenses import Defense
 from skelbbc.runs.commands.defend import add_defense, add_retrained
 from skelbbc.runs.documents import clean_report
-from skelbbc.runs.models import defenses, stacks, victims
+from skelbbc.runs.models import checkpoints, defenses, stacks, victims
 from skelbbc.runs.models.checks import check_victim, warn_of_lost_classes
 from skelbbc.runs.models.duration import warn_if_slow
 from skelbbc.runs.models.fitting import fit_victim
-from skelbbc.runs.models.source_data import lossless_options, warn_of_changes
+from skelbbc.runs.models.source_data import lossless_options, options_for_pyskl, warn_of_changes
 from skelbbc.runs.models.storage import claim, store_model
 from skelbbc.runs.options import batch_size_in, pick_device
 from skelbbc.runs.records import (
@@ -70,6 +70,8 @@ def train(
     device: str = "auto",
     data_options: DataOptions | None = None,
     strict: bool = False,
+    views: int | None = None,
+    video_size: str | None = None,
 ) -> CleanDocument:
     """Make a run: train a victim or take its weights, and fit a defence behind it.
 
@@ -78,13 +80,15 @@ def train(
     Args:
         data: `synthetic`, `synthetic-images`, a prepared dataset's name or file, or raw data.
         classifier: A built-in classifier, or your own as `file.py:Name`, `package.module:Name` or `model.onnx`. The
-            default is `stgcn`, or `resnet18` for images.
+            default is the backbone that `weights` are for, else `stgcn`, or `resnet18` for images.
         size: Of a built-in classifier: `full`, `small` or `tiny`. The default is `full` on a GPU, for NTU and for
             images, and otherwise `small`.
         streams: What a built-in backbone reads: `joint` (the default), `bone`, `joint-motion`, `bone-motion` or `all`.
         weights: Take the victim from this file in place of training it. Several streams have a file each.
-        expects: The clips that `weights` were trained on, `official` or `store`. For images, the normalisation.
-        interface: What your own model takes and gives, as far as trying it does not tell.
+        expects: The clips that `weights` were trained on, `official` or `store`; or a toolkit's preprocessing by
+            name, such as `pyskl-vanilla`. For images, the normalisation.
+        interface: What your own model takes and gives, as far as trying it does not tell. Its `classes` also
+            apply to a checkpoint of pyskl or MMAction2.
         pretrained: Your own model's code loads its weights, so it is not trained.
         training: The victim's recipe, `official` or `quick`. The default is `official` at full size.
         defense: Any that `defend` takes, such as `purifier` or the stack `jem+bbc`, or `none`. The default is `bbc`,
@@ -97,6 +101,8 @@ def train(
         device: `cpu`, `cuda`, `cuda:N`, or `auto` for a GPU if there is one.
         data_options: What raw files do not say, such as their units or skeleton.
         strict: Stop at a damaged raw file, in place of skipping it.
+        views: For a checkpoint of pyskl or MMAction2, how many of the 10 test views to average. The default is 1.
+        video_size: For such a checkpoint on keypoints in pixels, `WIDTHxHEIGHT`, if the data does not say.
 
     Returns:
         The document that `--json` prints: the folder as `run`, and each model's clean accuracy under `models`.
@@ -108,6 +114,10 @@ def train(
     """
     files = [Path(path).expanduser() for path in ([weights] if isinstance(weights, str | Path) else weights or ())]
     is_custom, options, chosen = factory.is_custom(classifier or ""), data_options or DataOptions(), pick_device(device)
+    is_pyskl = classifier in (None, *CLASSIFIERS) and checkpoints.are_checkpoints(files)
+    if not is_pyskl and (views is not None or video_size is not None):
+        raise UsageError("--views and --video-size are for --weights from pyskl or MMAction2.")
+    classes = interface.classes if interface and is_pyskl else None
     if classifier and is_custom:
         if size or streams or expects:
             raise UsageError("--size, --stream and --expects are for the built-in classifiers.")
@@ -116,13 +126,15 @@ def train(
             options = replace(options, frames=int(str(options.window)))
     else:
         victims.check_name(classifier or "stgcn")
-        if pretrained or interface not in (None, Interface()):
+        if pretrained or interface not in (None, Interface(classes=classes)):
             raise UsageError("--layout, --coordinates and their like are for your own model, such as model.py:build.")
     stages = stacks.find_stages(defense or "bbc", recipe)
     changes = stacks.victim_changes(settings or {}, stages, recipe)
     with parallel.joined(chosen):
         store = shared_store(data, options, strict)
-        classifier = victims.named(classifier, store)
+        if is_pyskl and not Problem.of(store).joints:
+            raise UsageError(f"{files[0]} is a network for skeletons, but {store.description.name} holds images.")
+        classifier = victims.named(classifier, store, files)
         built: victims.Built | None
         with seeded(_CPU, seed, 0):
             if is_custom:
@@ -130,6 +142,12 @@ def train(
                     classifier, files, interface or Interface(), pretrained, batch_size_in(changes), chosen
                 )
                 store, options, (victim, built) = _settle_custom(custom, data, store, options, strict, run, seed)
+            elif is_pyskl:
+                if expects != "store" and not is_prepared(data) and not _has_begun(run, store):
+                    store, options = _as_recorded(data, store, options, strict)
+                choices = checkpoints.Choices(size, streams, expects, classes, views, video_size)
+                victim = checkpoints.settle(classifier, store, files, choices)
+                built = victims.Architecture(classifier, victim, Problem.of(store)).build(files)
             elif classifier in images.CLASSIFIERS:
                 victim, built = victims.settle_image_network(classifier, store, files, size, streams, expects)
             else:
@@ -157,7 +175,7 @@ def train(
             "seed": seed,
             "weights": given,
             "training": None if given else victims.training(classifier, size, training, changes, store, chosen),
-            "batch_size": batch_size_in(changes) or (8 if victim.get("expects") == "official" else 32),  # to measure it
+            "batch_size": batch_size_in(changes) or (8 if victim.get("expects") == "official" or is_pyskl else 32),
             "defense": None,
         }
         if plans := stacks.plan_stages(stages, job, store, recipe, settings or {}, device):
@@ -180,6 +198,25 @@ class _Custom(NamedTuple):
     pretrained: bool
     batch_size: int | None
     device: torch.device
+
+
+def _has_begun(run: str | Path | None, store: Store) -> bool:
+    """Whether there is such a run already, on this very store."""
+    exists = run is not None and (Path(run) / "run.json").exists()
+    return exists and Run(Path(str(run))).record["data"]["fingerprint"] == store.fingerprint
+
+
+def _as_recorded(data: str | Path, store: Store, options: DataOptions, strict: bool) -> tuple[Store, DataOptions]:
+    """Raw data is prepared again, if that keeps the frames from which a toolkit would pick."""
+    if (lossless := options_for_pyskl(store, options)) is None:
+        return store, options
+    _announce(lossless)
+    return shared_store(data, lossless, strict), lossless
+
+
+def _announce(lossless: DataOptions) -> None:
+    chosen = f"--pipeline {lossless.pipeline}" if lossless.pipeline else f"--frames {lossless.frames}"
+    log.info("Preparing the data with %s, so that the model gets its files' own frames.", chosen)
 
 
 def _settle_custom(
@@ -205,17 +242,15 @@ def _settle_custom(
                 custom.pretrained,
             )
 
-    begun = run is not None and (Path(run) / "run.json").exists()
     if (
         custom.interface.coordinates == "source"
         and Problem.of(store).joints
         and not is_prepared(data)
-        and not (begun and Run(Path(str(run))).record["data"]["fingerprint"] == store.fingerprint)
+        and not _has_begun(run, store)
         and (lossless := lossless_options(store, options))
         and (custom.weights or custom.pretrained or victims.is_black_box(custom.name, store, custom.interface))
     ):
-        chosen = f"--pipeline {lossless.pipeline}" if lossless.pipeline else f"--frames {lossless.frames}"
-        log.info("Preparing the data with %s, so that the model gets its files' own frames.", chosen)
+        _announce(lossless)
         unchanged = shared_store(data, lossless, strict)
         with suppress(*[DataError] * (not lossless.pipeline)):  # the model may have been made for the usual length
             return unchanged, lossless, settle(unchanged)
@@ -337,6 +372,7 @@ def _add_victim(run: Run, store: Store, device: str) -> None:
     architecture = victims.Architecture.of(run)  # refuses code that is not allowed, before anything is written
     plan: NetworkPlan = {"kind": job["classifier"], "parent": None, "seed": job["seed"], "settings": {**victim}}
     notes = {"streams": victim.get("streams"), "expects": victim.get("expects"), "steps": list(store.description.steps)}
+    notes |= {"pyskl": victim["pyskl"]} if "pyskl" in victim else {}
     try:
         with claim(folder, plan) as record:
             if record is None:

@@ -22,10 +22,24 @@ def lossless_options(store: Store, options: DataOptions) -> DataOptions | None:
     return replace(options, frames=length) if fits else None
 
 
+def options_for_pyskl(store: Store, options: DataOptions) -> DataOptions | None:
+    """As `lossless_options`, for a checkpoint of pyskl or MMAction2. Clips of several lengths are padded."""
+    rules = store.description.rules
+    if options.frames or options.pipeline or options.align is not None or store.description.synthetic:
+        return None
+    if rules in ("ntu", "pyskl") or (rules == "own" and np.ptp(store.lengths) > 0):
+        return replace(options, pipeline="pyskl")
+    return lossless_options(store, options)
+
+
+def is_padded(store: Store) -> bool:
+    options = DataOptions(**store.description.options)
+    return options.pipeline is not None and keeps_every_frame(pipeline_for(options).shape)
+
+
 def warn_of_changes(store: Store) -> None:
     """Of what the model gets that its files do not hold."""
-    options, frames = DataOptions(**store.description.options), store.shape[1]
-    pads = options.pipeline is not None and keeps_every_frame(pipeline_for(options).shape)
+    frames, pads = store.shape[1], is_padded(store)
     if changed := int((store.lengths > frames if pads else store.lengths != frames).sum()):
         log.warning(
             "%d of %d clips were %s to %d frames, so the model does not get their own numbers. If it expects another "

@@ -14,11 +14,11 @@ from torch.nn.parameter import is_lazy
 
 from skelbbc import classifiers
 from skelbbc.attacks.engine.attack import BATCH_SIZE
-from skelbbc.classifiers import Interface, Problem, images, recipes
+from skelbbc.classifiers import Interface, Problem, images, official, recipes, recognition
 from skelbbc.classifiers.custom import factory
 from skelbbc.classifiers.custom.model import CustomModel
 from skelbbc.classifiers.custom.source import obstacle
-from skelbbc.classifiers.registry import JOINTS
+from skelbbc.classifiers.registry import JOINTS, check_network
 from skelbbc.classifiers.streams import parse_streams
 from skelbbc.core.black_box import BlackBox
 from skelbbc.core.capabilities import has_input_dtype
@@ -27,10 +27,12 @@ from skelbbc.core.metadata import using_metadata
 from skelbbc.core.models import device_of, freeze, full_precision
 from skelbbc.core.progress import log
 from skelbbc.core.settings import values_of
-from skelbbc.core.weights import read_notes
+from skelbbc.core.weights import read_notes, read_weights
 from skelbbc.datasets import Store
+from skelbbc.datasets.transforms.ntu import PIPELINES
 from skelbbc.defenses.retraining.adv_bnn import Variational
 from skelbbc.motion import NTU, MotionDomain
+from skelbbc.runs.models import checkpoints
 from skelbbc.runs.options import batch_size_in, from_values
 from skelbbc.runs.records import InterfaceRecord, SettingValues, VictimSettings
 from skelbbc.runs.run import Run
@@ -64,7 +66,7 @@ class Architecture:
 
     def smaller(self) -> Self:
         """The next size down, if there is one."""
-        if (size := _SMALLER.get(self.settings.get("size", ""))) is None:
+        if (size := _SMALLER.get(self.settings.get("size", ""))) is None or "pyskl" in self.settings:
             return self
         return replace(self, settings={**self.settings, "size": size})
 
@@ -81,6 +83,9 @@ class Architecture:
                 module, _short(name), problem, interface, settings["unsquash"], dtype, self.largest_pass
             )
             return Built(custom.eval(), module)
+        if "pyskl" in settings:
+            adapted = checkpoints.build(name, settings, problem, weights)
+            return Built(adapted, adapted)
         size, classes = settings["size"], len(problem.classes)
         if name in images.CLASSIFIERS:
             shape, expects, stem = problem.shape, settings["expects"], settings.get("stem")
@@ -114,8 +119,20 @@ def check_name(name: str) -> None:
     choose("classifier", name, classifiers.CLASSIFIERS | images.CLASSIFIERS)
 
 
-def named(name: str | None, store: Store) -> str:
-    """The classifier, if it suits this data; or the usual one for it."""
+def recognised(name: str | None, weights: Sequence[Path]) -> str | None:
+    """The backbone that `weights` are for, which a built-in `name` has to be. Other files leave `name` as it is."""
+    if not weights or (name is not None and name not in classifiers.CLASSIFIERS):
+        return name
+    found = read_weights(weights[0])
+    if name is not None:
+        check_network(weights[0], found, name)
+    return name or recognition.recognise(weights[0], found)
+
+
+def named(name: str | None, store: Store, weights: Sequence[Path] = ()) -> str:
+    """The classifier, if it suits this data; or else the one that `weights` are for, or the usual one."""
+    if isinstance(store.domain, MotionDomain) and (name := recognised(name, weights)) is None and weights:
+        raise DataError(f"{weights[0]}: these are the keys of no built-in backbone. {recognition.OWN_MODEL}")
     known = list(classifiers.CLASSIFIERS if isinstance(store.domain, MotionDomain) else images.CLASSIFIERS)
     if name is not None and name not in known and not factory.is_custom(name):
         subject = store.domain.subject
@@ -161,8 +178,9 @@ def settle_backbone(
     fits_ntu = (
         size == "full" and store.motion.skeleton == NTU and store.shape[3] == 3 and len(problem.classes) in (60, 120)
     )
-    assumed = expects or notes.get("expects") or ("official" if fits_ntu else "store")
-    if choose("value of --expects", assumed, {"official": True, "store": False}):
+    has_pipeline = official.PIPELINES.get(name, name) in PIPELINES  # or else its authors' files are pyskl's
+    assumed = expects or notes.get("expects") or ("official" if fits_ntu and has_pipeline else "store")
+    if choose("value of --expects", assumed, {"store": False} | ({"official": True} if has_pipeline else {})):
         _check_pipeline(weights[0], name, store)
         log.info("Taking %s for an official %s checkpoint of the %s stream.", weights[0], name, ", ".join(chosen))
     elif not expects and notes.get("steps", (steps := list(store.description.steps))) != steps:
@@ -175,16 +193,16 @@ def settle_backbone(
 
 
 def _check_pipeline(weights: Path, name: str, store: Store) -> None:
-    about = store.description
+    about, needed = store.description, official.PIPELINES.get(name, name)
     made_by = str(about.options.get("pipeline", "default")).lower().replace("-", "")
-    if made_by == name and not about.options.get("frames"):
+    if made_by == needed and not about.options.get("frames"):
         return
-    found = f"--pipeline {name} with --frames {store.shape[1]}" if made_by == name else f"the {made_by} pipeline"
+    found = f"--pipeline {needed} with --frames {store.shape[1]}" if made_by == needed else f"the {made_by} pipeline"
     dataset = "ntu120" if len(about.classes) > 60 else "ntu60"
     raise DataError(
-        f"{weights}: an official {name} checkpoint expects clips from the {name} pipeline, but {store.path.stem} was "
-        f"made by {found}. Run `skelbbc data prepare {dataset} PATH --pipeline {name} --as {dataset}-{name}`; or, if "
-        "the weights were trained on clips like this store's, give --expects store."
+        f"{weights}: an official {name} checkpoint expects clips from the {needed} pipeline, but {store.path.stem} was "
+        f"made by {found}. Run `skelbbc data prepare {dataset} PATH --pipeline {needed} --as {dataset}-{needed}`; or, "
+        "if the weights were trained on clips like this store's, give --expects store."
     )
 
 
@@ -271,8 +289,9 @@ def _loaded(
 
 
 def _adapted(model: nn.Module, name: str, settings: VictimSettings, problem: Problem) -> Built:
-    official = settings["expects"] == "official"
-    return Built(classifiers.with_official_inputs(model, name, len(problem.classes)) if official else model, model)
+    if settings["expects"] != "official":
+        return Built(model, model)
+    return Built(classifiers.with_official_inputs(model, name, len(problem.classes)), model)
 
 
 @contextmanager
