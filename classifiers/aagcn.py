@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from skelbbc.classifiers.ctrgcn import directed_partition
+from skelbbc.classifiers.folded.aagcn import FoldedAAGCN
 from skelbbc.classifiers.layers import ResidualNetwork, TemporalConvolution, initialise_convolutions, projection
 from skelbbc.classifiers.sizes import TEN_BLOCKS, Stages, stages_of
 from skelbbc.motion import Skeleton
@@ -99,3 +100,6 @@ class AAGCN(ResidualNetwork):
 
         super().__init__(stages_of(size, SIZES), axes, classes, units)
         self.slots, self.data_bn = persons, nn.BatchNorm1d(persons * len(skeleton.joints) * axes)
+
+    def folded(self) -> nn.Module:
+        return FoldedAAGCN(self)

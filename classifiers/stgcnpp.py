@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from skelbbc.classifiers.ctrgcn import directed_partition
+from skelbbc.classifiers.folded.stgcnpp import FoldedSTGCNPP
 from skelbbc.classifiers.layers import ResidualNetwork, StridedMap, projection
 from skelbbc.classifiers.sizes import TEN_BLOCKS, Stages, stages_of
 from skelbbc.classifiers.stgcn import GraphConvolution
@@ -90,3 +91,6 @@ class STGCNPP(ResidualNetwork):
 
         super().__init__(stages_of(size, SIZES), axes, classes, units)
         self.data_bn = nn.BatchNorm1d(len(skeleton.joints) * axes)
+
+    def folded(self) -> nn.Module:
+        return FoldedSTGCNPP(self)
