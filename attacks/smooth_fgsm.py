@@ -1,4 +1,4 @@
-"""MI-FGSM with gradients that are smooth in time: the best blind attack on motion that we have found."""
+"""MI-FGSM with gradients that are smooth in time and along the body: our best blind attack on motion."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -7,20 +7,22 @@ from torch import Tensor
 from skelbbc.attacks.engine.rule import Oracle, Task
 from skelbbc.attacks.mi_fgsm import MIFGSM
 from skelbbc.motion import MotionDomain
-from skelbbc.motion.kinematics import presence, smoothed
+from skelbbc.motion.kinematics import neighbour_means, presence, smoothed
 
 
 @dataclass(frozen=True)
 class SmoothFGSM(MIFGSM):
-    """`MIFGSM` with each gradient smoothed in time. It is made for `blind_transfer`, and a step costs one gradient.
+    """`MIFGSM` with DIM, and each gradient smoothed in time and along the bones. It is made for `blind_transfer`.
 
-    Much of a gradient changes from frame to frame in a way that only its own network's strides and filters respond to.
-    The slow part is what networks share. Dong et al. (2019) smooth the gradients of images for the same reason.
+    Detail from frame to frame or from joint to joint fools the surrogate well, but no other network. Dong et al. (2019)
+    smooth the gradients of images for a like reason. A step costs one gradient.
 
     `MIFGSM` describes the other settings.
 
     Args:
         window: The width of the Gaussian filter, as a fraction of the clip. Its standard deviation is a fifth of that.
+        neighbours: The weight in each joint's gradient of the mean of its neighbours', from 0 to 1.
+        partway: Gradients are taken at this fraction of the way from the clean clip to the adversarial one.
 
     Example:
         >>> data = skelbbc.open_data("synthetic")
@@ -31,12 +33,18 @@ class SmoothFGSM(MIFGSM):
     """
 
     name = "smooth-fgsm"
-    shares = *MIFGSM.shares, "window"
+    shares = *MIFGSM.shares, "window", "neighbours", "partway"
 
     domain: MotionDomain
     _: KW_ONLY
+    stride: float = 1.0
+    dim: bool = True
+    dim_chance: float = 1.0
     window: float = 0.15
+    neighbours: float = 0.5
+    partway: float = 0.6
 
     def gradient(self, model: Oracle, task: Task, at: Tensor) -> Tensor:
-        width = max(1, round(self.window * at.shape[2]))
-        return smoothed(super().gradient(model, task, at), presence(task.clean), width)
+        gradient = super().gradient(model, task, task.clean.lerp(at, self.partway))
+        slow = smoothed(gradient, presence(task.clean), max(1, round(self.window * at.shape[2])))
+        return slow.lerp(neighbour_means(slow, self.domain.skeleton), self.neighbours)

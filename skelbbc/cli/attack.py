@@ -64,6 +64,15 @@ def _queries(default: object) -> Flag:
     return _flag("--queries", "The most model calls for an example.", default, type=options.COUNT)
 
 
+def _dim_and_mig(dim: str) -> list[Flag]:
+    return [
+        click.option(
+            "--dim/--no-dim", default=None, help=f"Take gradients through a random transform.  [default: {dim}]"
+        ),
+        click.option("--mig/--no-mig", default=None, help="Average each over 20 points from zero.  [default: off]"),
+    ]
+
+
 def _threat(norms: str = "linf|l2|l1|l0", default: str = _DEFAULT_BUDGET) -> list[Flag]:
     return [
         _flag("--eps", "The budget, such as 5mm, 2px, 0.5% of body height, or 8/255.", default, metavar="SIZE"),
@@ -79,10 +88,6 @@ _AUTHORS = _flag("--recipe", "authors: as BBC's authors ran it.", None, metavar=
 _PUBLISHED = _flag(
     "--recipe", "published: 200 steps of the whole budget, as in RobustBenchHAR.", None, metavar="default|published"
 )
-_MOMENTUM_OPTIONS = [
-    click.option("--dim/--no-dim", default=None, help="Take gradients through a random transform.  [default: off]"),
-    click.option("--mig/--no-mig", default=None, help="Average each over 20 points from zero.  [default: off]"),
-]
 _SHARED = [
     _flag("--target", "Towards a class: a name, a number from 0, random or least-likely.", "any", metavar="CLASS"),
     _flag("--confident", "Go on after the first error, to the most confident one.", None, is_flag=True),
@@ -207,15 +212,15 @@ _COMMANDS = [
     ),
     _command(
         *("mi-fgsm", "For transfer: gradient steps with momentum, and DIM or MIG.", "gradients", _BALL),
-        *(_PUBLISHED, *_MOMENTUM_OPTIONS, *_gradients(20, restarts=False), *_threat()),
+        *(_PUBLISHED, *_dim_and_mig("off"), *_gradients(20, restarts=False), *_threat()),
     ),
     _command(
         *("tasar", "For transfer: through Bayesian heads, and the motion's dynamics.", "gradients", _BOX),
         *(_PUBLISHED, *_gradients(20, "ce|margin", restarts=False), *_threat("linf", "10mm")),
     ),
     _command(
-        *("smooth-fgsm", "For transfer: mi-fgsm with gradients that are smooth in time.", "gradients", _BALL),
-        *(_PUBLISHED, *_MOMENTUM_OPTIONS, *_gradients(20, restarts=False), *_threat()),
+        *("smooth-fgsm", "For transfer: mi-fgsm with smoothed gradients, our strongest.", "gradients", _BALL),
+        *(_PUBLISHED, *_dim_and_mig("on"), *_gradients(20, restarts=False), *_threat()),
     ),
     _command(
         *("fmn", "The fast minimum-norm attack.", "gradients"),

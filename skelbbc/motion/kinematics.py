@@ -22,6 +22,14 @@ def bone_lengths(clips: Tensor, skeleton: Skeleton) -> Tensor:
     return torch.linalg.vector_norm(bone_vectors(clips, skeleton), dim=-1)
 
 
+def neighbour_means(values: Tensor, skeleton: Skeleton) -> Tensor:
+    """For each joint, the mean of the values of those that a bone joins it to."""
+    children, parents = skeleton.bones.to(values.device, non_blocking=True)
+    joined = values.new_zeros(values.shape[-2], values.shape[-2])
+    joined[children, parents] = joined[parents, children] = 1
+    return torch.nn.functional.normalize(joined, 1, 1) @ values
+
+
 def unbroken(present: Tensor, order: int) -> Tensor:
     """(..., frames - order): true where a time difference of this order touches no absent frame."""
     for _ in range(order):

@@ -198,6 +198,14 @@ def test_smoothing_reaches_the_frames_that_a_surrogate_skips(domain, clips):
     torch.testing.assert_close(smooth, -0.1 * (clips != 0), atol=1e-5, rtol=0)
 
 
+def test_smoothing_reaches_the_neighbours_of_a_joint_and_no_other(domain, clips):
+    joint_c = Wrapped(lambda points: points[:, :, :, 2].sum((1, 2, 3))[:, None] * torch.tensor([1.0, 0]))
+
+    change = crafted(SmoothFGSM(domain, eps=0.1, dim=False), joint_c, clips, torch.zeros(24).long()) - clips
+
+    assert change.any((0, 1, 2, 4)).tolist() == [False, True, True, True, False]
+
+
 def test_an_ensemble_has_the_mean_logits_and_folds_its_members(clips):
     first, second = linear(3), linear(3, seed=2)
     first.folded = lambda: Wrapped(lambda points: torch.zeros(len(points), 3))

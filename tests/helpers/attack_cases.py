@@ -22,7 +22,7 @@ SETTINGS = {
     "query-limited": {"queries": 40, "pairs": 4},
     "mi-fgsm": {"steps": 8},
     "tasar": {"steps": 6, "draws": 2},
-    "smooth-fgsm": {"steps": 8, "dim": True, "window": 0.5},
+    "smooth-fgsm": {"steps": 8, "window": 0.5},
     "geometry": {"queries": 9},
 }
 
