@@ -18,7 +18,7 @@ _USUAL = {
     "gcn_with_res": {"stgcn": "False", "stgcnpp": "True"},
     "gcn_act": {"stgcn": "'ReLU'", "stgcnpp": "'ReLU'"},
 }
-_HAGRID = "FINGERPRINT"
+_HAGRID = "2b88074e2341ac4c"  # the fingerprint of its weights
 # The outputs of pyskl's gesture demo. Only 14, 19, 20 and those from 27 on were trained.
 GESTURES = (
     *("Doing other things", "Drumming Fingers", "No gesture", "Pulling Hand In", "Pulling Two Fingers In"),
@@ -89,14 +89,14 @@ class Checkpoint:
 
     @property
     def likely_stream(self) -> str:
-        """By the statistics of its input: a root's bone never varies, and motion is small, with a mean of nothing."""
+        """By the statistics of its input: a root's bone never varies, and motion is small and cancels out."""
         joints, channels = self.shape["joints"], self.shape["channels"]
         mean, variance = (
             self.weights[f"backbone.data_bn.running_{key}"][: joints * channels].view(joints, channels)[:, :2].float()
             for key in ("mean", "var")
         )
         bone = bool((variance.amax(1) < 1e-12).any())
-        motion = bool((mean.square() <= 0.02 * variance + 1e-12).all() and variance.max() < 0.02)
+        motion = bool(mean.abs().max() < 0.02 and variance.max() < 0.1)
         return ("bone" if bone else "joint") + "-motion" * motion
 
     @property

@@ -56,7 +56,7 @@ def test_checkpoints_are_recognised_and_match_their_programs(shared, golden, tmp
         made = runpy.run_path(shared("golden/weights.py"))["make_weights"](file)
         kept = [key for key in made if name != "2s-agcn" or not any(gate in key for gate in GATES)]
         torch.save({key: torch.tensor(made[key]) for key in kept}, path := tmp_path / "weights.pth")
-    rows = slice(None) if name != "sttformer" else slice(1, 2)  # the clip with an absent person
+    rows = slice(None) if file in ("hagrid", "pyskl-ctrgcn") or name == "aagcn" else slice(1, 2)  # it has one person
     clips, logits, gradient = (expected[key][rows] for key in ("x", f"{prefix}logits", f"{prefix}grad"))
 
     model, size = classifiers.load(path, name, skeleton, logits.shape[1])
