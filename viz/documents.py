@@ -13,6 +13,7 @@ from typing import Literal, NotRequired, TypedDict, final
 from typing_extensions import ReadOnly
 
 from skelbbc.core.descriptions import AttackDescription, ThreatDescription
+from skelbbc.evaluation.proofs import ProofDetails
 from skelbbc.evaluation.records import (
     CertificateColumns,
     CertifiedMetrics,
@@ -55,6 +56,9 @@ class ModelCertificates(CertifiedMetrics):
     threat: ReadOnly[str]  # the budget of `robust_accuracy`, as text
     confidence: ReadOnly[float]
     draws: ReadOnly[int]
+    proof: NotRequired[
+        ReadOnly[ProofDetails]
+    ]  # if they are deterministic: with no noise or draws, and a confidence of 1
 
 
 class ModelCertificatesInFull(ModelCertificates):
@@ -146,6 +150,7 @@ class ComparisonTable(ExperimentTable):
     protocol: dict[str, PublishedAttack]
     own: dict[str, str]  # the title of each attack of `--attack`, by its name
     count: int
+    sample: NotRequired[int]  # the examples on which the single attacks are measured
     rows: list[ComparisonRow]
 
 
