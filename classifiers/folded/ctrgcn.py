@@ -52,10 +52,14 @@ class Block(Constants):
         super().__init__()
         self.graph, self.temporal, self.stride = GraphUnit(plain.gcn1), TemporalUnit(plain.tcn1), plain.tcn1.stride
         self.skip = None if plain.residual is None else Skip(plain.residual)
+        self.rectified = plain.rectified
 
     def forward(self, rows: Tensor, frames: int, joints: int) -> Tensor:
         skip = None if self.skip is None else self.skip(rows, frames, joints)
-        return self.temporal(self.graph(rows, frames, joints), frames, joints, skip, relu=True)
+        mixed = self.graph(rows, frames, joints)
+        if self.rectified and skip is not None:
+            return (self.temporal(mixed, frames, joints, relu=True) + skip).relu()
+        return self.temporal(mixed, frames, joints, skip, relu=True)
 
 
 class FoldedCTRGCN(FoldedGraphNetwork):
