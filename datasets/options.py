@@ -52,6 +52,7 @@ class DataOptions:
         frames: The number of frames that every clip is resampled to. The default is 60.
         split: Which of a named or preprocessed set's splits to use, such as `xsub` or `xview`.
         pipeline: For NTU, whose preprocessing to follow: `default`, `stgcn`, `msg3d`, `sgn`, `ctrgcn` or `pyskl`.
+            For other clips, `pyskl` keeps up to 300 frames as they were recorded.
         align: For NTU's default pipeline, False keeps the camera's view. Otherwise bodies are turned to the front.
         skeleton: The name of a built-in skeleton, or a JSON file that describes one.
         units: The files' unit of length: `m`, `dm`, `cm`, `mm`, `in`, `ft`, `asf`, `px`, or the metres in one unit.

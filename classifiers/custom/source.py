@@ -41,6 +41,8 @@ def obstacle(problem: Problem) -> str | None:
 
 
 def check_adapter(problem: Problem, interface: Interface) -> None:
+    if interface.adapter and (problem.rules == "own" or problem.shape[-1] != 3):
+        raise DataError("--adapter is for NTU's own clips in three dimensions. See --coordinates source.")
     if interface.adapter not in (None, problem.pipeline):
         raise DataError(
             f"--adapter {interface.adapter} takes the clips of that pipeline, but these come from the "

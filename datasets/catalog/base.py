@@ -25,6 +25,7 @@ from skelbbc.datasets.transforms import coordinates, skeletons, tracking
 from skelbbc.datasets.transforms.body_check import are_pixels
 from skelbbc.datasets.transforms.coordinates import Convention, InferredConvention
 from skelbbc.datasets.transforms.geometry import body_height
+from skelbbc.datasets.transforms.ntu import shaper_for_any
 from skelbbc.datasets.transforms.poses import BODY, Poses, Shaper
 
 FileFlow = Flow[Entry, Recording] | Flow[Entry, Bodies]
@@ -86,7 +87,7 @@ class CatalogEntry:
         return segments
 
     def shaper(self, spec: StoreSpec) -> Shaper:
-        return Shaper(spec.domain.skeleton, spec.shape[1], spec.domain.units)
+        return replace(shaper_for_any(spec.domain.skeleton, spec.domain.units, spec.options), frames=spec.shape[1])
 
     def as_in_files(self, spec: StoreSpec, poses: Poses) -> Poses:
         """One clip's poses, after what had been done to the store's files before we read them."""

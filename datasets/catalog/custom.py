@@ -28,9 +28,9 @@ from skelbbc.datasets.store.reader import Description, SourceLayout
 from skelbbc.datasets.store.splits import by_subject
 from skelbbc.datasets.transforms import coordinates, skeletons, tracking
 from skelbbc.datasets.transforms.coordinates import InferredConvention
-from skelbbc.datasets.transforms.poses import ClipInfo, Shaper
+from skelbbc.datasets.transforms.ntu import shaper_for_any
+from skelbbc.datasets.transforms.poses import ClipInfo
 from skelbbc.motion import Skeleton
-from skelbbc.motion.resample import FRAMES
 
 
 class Unlabelled(DataError):
@@ -38,7 +38,7 @@ class Unlabelled(DataError):
 
 
 def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions) -> Plan[Entry]:
-    options.only("your own clips", "frames", *READING, *LABELLING)
+    options.only("your own clips", "frames", "pipeline", *READING, *LABELLING)
     if options.stride is not None and options.window is None:
         raise UsageError("--stride needs --window.")
     skeleton_file = _skeleton_file(entries)
@@ -65,7 +65,7 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
     read.hints = replace(read.hints, layout=layout)  # so that one odd clip is not read in a way of its own
     if samples[0][1].joints.shape[2] == len(convention.skeleton.joints):
         read.hints = replace(read.hints, joints=len(convention.skeleton.joints), skeleton=convention.skeleton)
-    shaper = Shaper(convention.skeleton, options.frames or FRAMES, convention.units)
+    shaper = shaper_for_any(convention.skeleton, convention.units, options)
     classes = {label: number for number, label in enumerate(natural(span.label for span in spans))}
     way_back = convention.source(*samples[0])
     stems = {job: videos[job] if job in videos and not is_openpose(job) else _stem(job) for job in jobs}

@@ -15,7 +15,7 @@ from skelbbc.datasets.formats.kinect import format_skeleton
 from skelbbc.datasets.formats.tables import table_rows
 from skelbbc.datasets.options import DataOptions
 from skelbbc.datasets.store.reader import SPLITS, Description, Store
-from skelbbc.datasets.transforms.ntu import PIPELINES, keeps_every_frame, pipeline_for
+from skelbbc.datasets.transforms.ntu import keeps_every_frame, pipeline_for
 
 Values = NDArray[np.floating]
 
@@ -71,9 +71,7 @@ class ClipFolder:
 
 
 def _is_resampled(about: Description) -> bool:
-    """Clips are resampled to the store's length, except by those of NTU's pipelines that pad them."""
-    if about.rules not in ("ntu", *PIPELINES):
-        return True
+    """Clips are resampled to the store's length, except by the pipelines that pad them."""
     options = DataOptions(pipeline=about.options.get("pipeline"), frames=about.options.get("frames"))
     return not keeps_every_frame(pipeline_for(options).shape)
 

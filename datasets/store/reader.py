@@ -69,6 +69,8 @@ class SourceLayout(TypedDict, total=False):
     mean: list[list[float]]  # (joints, axes), by which SMART normalised its files
     deviation: list[list[float]]
     layout: list[int]  # the `RowLayout` of files that have rows of unnamed numbers
+    picture: list[int]  # the width and height of most clips' videos, if the files say
+    other_pictures: int  # the clips whose videos have another size, or none that is stated
     differs: DifferingClips  # the clips for which this way back does not hold
 
 

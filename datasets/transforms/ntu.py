@@ -15,7 +15,7 @@ from skelbbc.datasets.transforms import tracking
 from skelbbc.datasets.transforms.coordinates import UPRIGHT
 from skelbbc.datasets.transforms.geometry import facing, shortest_turn
 from skelbbc.datasets.transforms.poses import Placed, Poses, Shaper, centred
-from skelbbc.motion import NTU
+from skelbbc.motion import NTU, Skeleton
 from skelbbc.motion.resample import FRAMES
 
 BASE, MIDDLE, LEFT, RIGHT, TOP = 0, 1, 4, 8, 20  # the spine's joints, and the shoulders
@@ -131,3 +131,12 @@ def pipeline_for(options: DataOptions) -> Pipeline:
     elif options.frames:
         shape = replace(plain, place=shape.place, placing=shape.placing)
     return replace(pipeline, shape=shape)
+
+
+def shaper_for_any(skeleton: Skeleton, units: str, options: DataOptions) -> Shaper:
+    """For clips that are not NTU's. pyskl's pipeline keeps their frames as they were recorded, and does no more."""
+    if options.pipeline_name not in ("default", "pyskl") or options.align is not None:
+        raise UsageError("--align, and every --pipeline but pyskl, apply only to NTU's own clips in three dimensions.")
+    if options.pipeline_name == "pyskl" and not options.frames:
+        return replace(_UNCUT, skeleton=skeleton, units=units)
+    return Shaper(skeleton, options.frames or FRAMES, units)

@@ -29,7 +29,7 @@ _FLAGS = {
         str,
         "NTU: xsub, xview or xset. HDM05: actor or published. SBU: fold1 to fold5. NW-UCLA: view1 to view3.",
     ),
-    "pipeline": _Flag("NAME", str, "Prepare NTU as stgcn, msg3d, sgn, ctrgcn or pyskl does."),
+    "pipeline": _Flag("NAME", str, "Prepare NTU as stgcn, msg3d, sgn, ctrgcn or pyskl does; pyskl takes any clips."),
     "tool": _Flag("TOOL", str, f"What wrote the files, which sets their joints, units and axes: {_TOOLS}."),
     "skeleton": _Flag("NAME|FILE.json", str, f"{_SKELETONS}.", "from the clips"),
     "units": _Flag("UNIT", str, "m, cm, mm, in, asf, px, or the metres in one unit.", "m, or px in 2-D"),

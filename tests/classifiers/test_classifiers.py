@@ -20,6 +20,8 @@ from skelbbc.core.weights import write_weights
 from skelbbc.motion import NTU, UTD_MHAD
 
 every_backbone = pytest.mark.parametrize("name", classifiers.CLASSIFIERS)
+every_folded = pytest.mark.parametrize("name", [name for name in classifiers.CLASSIFIERS if name != "sttformer"])
+FIRST_FOUR = "stgcn", "ctrgcn", "sgn", "msg3d"  # test_pyskl.py compares the others with their programs
 
 
 def outputs(model, clips, cotangent=None):
@@ -38,7 +40,7 @@ def scrambled(model):
 
 
 @pytest.mark.slow
-@every_backbone
+@pytest.mark.parametrize("name", FIRST_FOUR)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_plain_and_folded_forms_match_the_official_model(shared, tmp_path, monkeypatch, name, device):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -65,7 +67,7 @@ def test_plain_and_folded_forms_match_the_official_model(shared, tmp_path, monke
                 assert (found[1].cpu() - gradient)[present].norm() < tolerance * gradient[present].norm()
 
 
-@every_backbone
+@pytest.mark.parametrize("name", FIRST_FOUR)
 def test_the_keys_and_graphs_are_the_official_ones(shared, name):
     model, golden = classifiers.create(name, NTU, 60), np.load(shared(f"golden/{name}.npz"))
     layout = json.loads(shared(f"golden/{name}.json").read_text())
@@ -85,9 +87,7 @@ def test_the_keys_and_graphs_are_the_official_ones(shared, name):
 
 
 def test_full_sizes_have_the_published_numbers_of_parameters():
-    counts = [
-        sum(w.numel() for w in classifiers.create(name, NTU, 120).parameters()) for name in classifiers.CLASSIFIERS
-    ]
+    counts = [sum(w.numel() for w in classifiers.create(name, NTU, 120).parameters()) for name in FIRST_FOUR]
     assert counts == [3_114_252, 1_462_092, 721_828, 3_217_695]
 
 
@@ -132,7 +132,7 @@ def test_the_fourier_factors_are_a_convolution(frames, stride, reach):
     assert_close(found.T, torch.conv1d(signal, weight, stride=stride, padding=reach))
 
 
-@every_backbone
+@every_folded
 def test_bfloat16_keeps_the_gradients_direction_and_no_fast_keeps_the_model(name):
     model, clips = scrambled(classifiers.create(name, NTU, 9, size="tiny")), torch.randn(2, 2, 20, 25, 3)
     with fast_path(bfloat16=True):
@@ -143,7 +143,7 @@ def test_bfloat16_keeps_the_gradients_direction_and_no_fast_keeps_the_model(name
 
 
 @pytest.mark.slow
-@every_backbone
+@every_folded
 def test_the_folded_layers_compile_to_one_graph_for_any_batch(domain, name, caplog):
     """What runs on a GPU, but for the compiler's last stage."""
     body, graphs = freeze(scrambled(classifiers.create(name, domain.skeleton, 2, size="tiny"))).body, []

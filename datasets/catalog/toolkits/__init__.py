@@ -24,10 +24,9 @@ from skelbbc.datasets.store.reader import Description
 from skelbbc.datasets.store.splits import by_subject, with_validation
 from skelbbc.datasets.transforms import coordinates, tracking
 from skelbbc.datasets.transforms.coordinates import UPRIGHT, InferredConvention
-from skelbbc.datasets.transforms.ntu import PIPELINES, keeps_every_frame, pipeline_for, unmoved
+from skelbbc.datasets.transforms.ntu import PIPELINES, keeps_every_frame, pipeline_for, shaper_for_any, unmoved
 from skelbbc.datasets.transforms.poses import ClipInfo, Poses, Shaper
 from skelbbc.motion import NTU
-from skelbbc.motion.resample import FRAMES
 
 MAX_CLASSES = 100_000
 _WHOLE_SETS = (*PICKLES, ".npz", ".h5", ".hdf5")
@@ -145,7 +144,8 @@ def plan(name: str, where: Path, entries: Sequence[Entry], options: DataOptions)
         restorable = kept and found.restorable(row, motion.recording)
         return whole(motion, ClipInfo(row.id, row.label, subject, row.split or "train", performance, restorable))
 
-    track = _longest_first if options.pipeline_name == "pyskl" else tracking.as_listed
+    in_space = convention.skeleton == NTU and convention.axes == 3  # in a picture, pyskl keeps the persons' order
+    track = _longest_first if options.pipeline_name == "pyskl" and in_space else tracking.as_listed
     flow = Flow(read, track, convention, cut, shape)
     chosen = convention.options.given
     if found.split:
@@ -174,11 +174,8 @@ def _longest_first(source: object, recording: Recording) -> Recording:
 
 
 def _shaper(where: Path, kind: str, convention: InferredConvention, options: DataOptions) -> Shaper:
-    plain = Shaper(convention.skeleton, options.frames or FRAMES, convention.units)
     if convention.skeleton != NTU or convention.axes != 3:
-        if options.pipeline or options.align is not None:
-            raise UsageError(f"{where}: --pipeline and --align apply only to NTU's skeleton in three dimensions.")
-        return plain
+        return shaper_for_any(convention.skeleton, convention.units, options)
     shape = pipeline_for(options).shape
     if options.pipeline_name == "default":
         return shape

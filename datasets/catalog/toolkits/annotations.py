@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,9 @@ from skelbbc.datasets.formats.arrays import Hints, from_array
 from skelbbc.datasets.formats.pickles import load_pickle
 from skelbbc.datasets.formats.recording import Recording
 from skelbbc.datasets.options import DataOptions
+from skelbbc.datasets.store.reader import SourceLayout
 
+_LARGEST = 100_000  # pixels on a side
 _PART = re.compile(r"(.*?)_?(train|val|test)_?(.*)")
 
 
@@ -39,7 +42,22 @@ def read(file: Entry, options: DataOptions) -> Rows:
             rows.append(Row(file, place, numbered(given, seen), clip["label"], parts[given] if parts else ""))
     left = len(clips) - len(rows)
     notes = [f"{left:,} annotations are in no part of this split, and were left out."] if left else []
-    return Rows("pyskl", rows, lambda row: _recording(row, clips[row.place]), name, notes=notes)
+    source = _picture([clips[row.place].get("img_shape") for row in rows])
+    return Rows("pyskl", rows, lambda row: _recording(row, clips[row.place]), name, notes=notes, source=source)
+
+
+def _picture(shapes: Sequence[object]) -> SourceLayout:
+    """The commonest size of the videos, from each clip's (height, width)."""
+    sizes = Counter[tuple[int, int]]()
+    for shape in shapes:
+        match shape.tolist() if isinstance(shape, np.ndarray) else shape:
+            case [int() | float() | np.number() as height, int() | float() | np.number() as width]:
+                if 1 <= height < _LARGEST and 1 <= width < _LARGEST:
+                    sizes[int(width), int(height)] += 1
+    if not sizes:
+        return {}
+    ((size, count),) = sizes.most_common(1)
+    return {"picture": list(size), "other_pictures": len(shapes) - count}
 
 
 def _split(file: Entry, lists: object, wanted: str | None) -> tuple[str | None, dict[str, str] | None]:
