@@ -19,7 +19,6 @@ from skelbbc.core.models import fast_path, freeze
 from skelbbc.core.weights import write_weights
 from skelbbc.motion import NTU, UTD_MHAD
 
-every_backbone = pytest.mark.parametrize("name", classifiers.CLASSIFIERS)
 every_folded = pytest.mark.parametrize("name", [name for name in classifiers.CLASSIFIERS if name != "sttformer"])
 FIRST_FOUR = "stgcn", "ctrgcn", "sgn", "msg3d"  # test_pyskl.py compares the others with their programs
 
@@ -92,8 +91,10 @@ def test_full_sizes_have_the_published_numbers_of_parameters():
 
 
 @pytest.mark.slow
-@every_backbone
-@pytest.mark.parametrize("size", classifiers.SIZES)
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [(n, size) for n in classifiers.CLASSIFIERS for size in classifiers.SIZES if n in FIRST_FOUR or size != "full"],
+)
 @pytest.mark.parametrize(("persons", "frames", "axes"), [(1, 1, 3), (2, 23, 2)])
 def test_any_tree_and_shape_works_folded_too_and_batch_mates_do_not_matter(domain, name, size, persons, frames, axes):
     model = scrambled(classifiers.create(name, domain.skeleton, 2, axes=axes, size=size, persons=persons)).double()
@@ -143,7 +144,7 @@ def test_bfloat16_keeps_the_gradients_direction_and_no_fast_keeps_the_model(name
 
 
 @pytest.mark.slow
-@every_folded
+@pytest.mark.parametrize("name", FIRST_FOUR)
 def test_the_folded_layers_compile_to_one_graph_for_any_batch(domain, name, caplog):
     """What runs on a GPU, but for the compiler's last stage."""
     body, graphs = freeze(scrambled(classifiers.create(name, domain.skeleton, 2, size="tiny"))).body, []

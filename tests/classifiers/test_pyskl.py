@@ -14,6 +14,7 @@ from skelbbc import classifiers
 from skelbbc.classifiers.pyskl.checkpoint import Checkpoint
 from skelbbc.classifiers.pyskl.preprocessing import Preprocessing
 from skelbbc.classifiers.pyskl.sampling import frame_table, uniform_views
+from skelbbc.classifiers.recipes import training_recipe
 from skelbbc.classifiers.recognition import recognise
 from skelbbc.core.errors import DataError
 from skelbbc.core.metadata import using_metadata
@@ -21,6 +22,7 @@ from skelbbc.core.models import freeze
 from skelbbc.core.weights import read_weights
 from skelbbc.datasets import open_data
 from skelbbc.motion.layouts import COCO_17, HAND_21, NTU
+from skelbbc.training import TrainingSettings
 
 GATES = "conv_sa", "conv_ta", "fc1c", "fc2c"
 
@@ -78,6 +80,16 @@ def test_full_sizes_have_the_official_parameters_and_graphs(golden, name, count)
     assert sum(weight.numel() for weight in model.parameters()) == count
     if name != "sttformer":
         assert_close(model.gcn[3].gcn.A.detach(), golden(name)["graph.A"].float())
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [("stgcnpp", (80, 128, 5e-4)), ("aagcn", (80, 128, 5e-4)), ("sttformer", (90, 64, 4e-4))],
+)
+def test_official_recipes_have_the_published_constants(name, published):
+    settings = TrainingSettings(**training_recipe(name, "official"))
+    assert (settings.optimizer, settings.lr) == ("sgd", 0.1)
+    assert (settings.epochs, settings.batch_size, settings.weight_decay) == published
 
 
 def test_a_narrow_ctrgcn_of_pyskl_gets_its_missing_relations_as_zeros(shared, tmp_path):

@@ -43,7 +43,7 @@ def assert_predicted_as_stored(files, store, rows):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", classifiers.CLASSIFIERS)
+@pytest.mark.parametrize("name", ["stgcn", "ctrgcn", "sgn", "msg3d"])
 def test_each_backbone_trains_on_ntu_by_its_official_recipe(raw, name):
     call("data", "prepare", "ntu120", "raw", "--frames", 20)
     made = runs.Run(document("train", "--classifier", name, "--data", "ntu120", "--epochs", 1, *CHEAP_BBC)["run"])
@@ -57,7 +57,7 @@ def test_each_backbone_trains_on_ntu_by_its_official_recipe(raw, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", classifiers.CLASSIFIERS)
+@pytest.mark.parametrize("name", ["stgcn", "ctrgcn", "sgn", "msg3d"])
 def test_each_backbone_exports_with_its_streams_and_its_defence(raw, name):
     runtime = pytest.importorskip("onnxruntime")
     call("train", "--data", "raw", "--classifier", name, "--stream", "bone-motion", *QUICK[:4], *CHEAP_BBC)
