@@ -1,48 +1,37 @@
-"""A stack of 1-D convolutions, folded: that of the small network which the defences train for motion."""
+"""The long convolution in time of ST-GCN and AAGCN, on tensors whose outermost axis is the frames."""
 
-import torch
 from torch import Tensor, nn
 
+from skelbbc.classifiers.folded import fourier
 from skelbbc.classifiers.folded.kernels import Window
-from skelbbc.classifiers.folded.layers import Constants, Layers, merged
-from skelbbc.classifiers.folded.products import convolved, run_by
-from skelbbc.classifiers.folded.routines import fastest_routine, is_ordinary
-from skelbbc.core.freezing import fast_path_settings
+from skelbbc.classifiers.folded.layers import Affine, Constants, merged
+from skelbbc.classifiers.folded.products import convolved, product
 
 
-class _Layer(Constants):
-    def __init__(self, plain: nn.Module) -> None:
-        convolution, norm, after = [*plain.children()] or (plain, None, None)
-        assert isinstance(convolution, nn.Conv1d)
-        weight, bias = merged(convolution, norm)
-        # The kernels read a matrix faster by rows, so the output channels are innermost.
-        super().__init__(matrices=weight.permute(2, 1, 0).to(convolution.weight), bias=bias.to(convolution.weight))
-        self.stride, self.after = convolution.stride[0], after or nn.Identity()
+class LongConvolution(Constants):
+    """With its BatchNorm, the block's skip connection if it `skips`, and the last ReLU. `skip` is that one's map."""
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        """From and to (frames, sequences, channels)."""
-        window = Window(len(hidden), len(self.matrices), self.stride)
-        return torch.as_tensor(
-            self.after(convolved(hidden, self.matrices.permute(2, 0, 1)[:, :, None], self.bias, window))
-        )
+    def __init__(self, convolution: nn.Conv2d, norm: nn.Module, skips: bool, skip: Affine | None) -> None:
+        taps, bias = merged(convolution, norm)
+        super().__init__(taps=taps.permute(0, 2, 3, 1), bias=bias)
+        self.stride, self.skips = convolution.stride[0], skips
+        self.skip = None if skip is None else Constants(taps=skip[0].permute(0, 2, 3, 1), bias=skip[1])
+        self.factors: dict[object, tuple[Tensor, Tensor, Tensor]] = {}
 
+    def forward(self, rows: Tensor, skip: Tensor) -> Tensor:
+        """`skip` is the block's input, (frames, persons·joints, channels). Gives (frames, persons·joints·channels)."""
+        width, frames = len(self.bias), len(skip)
+        window = Window(frames, self.taps.shape[1], self.stride)
+        if self.skip is not None:
+            skip = convolved(skip, self.skip.taps, self.skip.bias, Window(frames, 1, self.stride))
 
-class FoldedConvolutions(nn.Module):
-    """Each of `plain`'s layers is a convolution with zeros at both ends: alone, or followed by a BatchNorm and an
-    activation. It maps (sequences, channels, frames), by the kernels if they are the fastest, and always in float32."""
+        if not fourier.is_cheaper(frames, window.taps, self.stride, width):
+            plus = skip if self.skips else None
+            return convolved(rows.view(frames, -1, width), self.taps, self.bias, window, plus, relu=True).flatten(1)
 
-    def __init__(self, plain: nn.Sequential) -> None:
-        super().__init__()
-        self.plain, self.compile_kernels = plain, fast_path_settings().compile
-        self.layers: Layers[_Layer] = Layers(map(_Layer, plain))
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if is_ordinary(inputs) and fastest_routine(self.compile_kernels) == "kernels":
-            return run_by("kernels", self._body, inputs)
-        return torch.as_tensor(self.plain(inputs))
-
-    def _body(self, inputs: Tensor) -> Tensor:
-        hidden = inputs.permute(2, 0, 1)
-        for layer in self.layers:
-            hidden = layer(hidden)
-        return hidden.permute(1, 2, 0)
+        if (key := (frames, rows.dtype, rows.device)) not in self.factors:
+            self.factors[key] = fourier.factors(self.taps[:, :, 0].mT, frames, self.stride)
+        forth, maps, back = self.factors[key]
+        spectrum = product(forth, rows.view(frames, -1)).view(len(maps), -1, width)
+        spectrum, bias = product(spectrum, maps).view(len(maps), -1), self.bias.repeat(spectrum.shape[1])
+        return product(back, spectrum, bias, skip.view(window.kept, -1) if self.skips else None, relu=True)

@@ -3,6 +3,7 @@
 from skelbbc.core.models import Defense
 from skelbbc.defenses.aaa import AAA, AAASettings
 from skelbbc.defenses.bbc import BBC, BBCSettings
+from skelbbc.defenses.bbc.posterior import fit_head_posterior
 from skelbbc.defenses.bbc.variants import CCATHeads, CCATHeadSettings, TRADESHeads, TRADESHeadSettings
 from skelbbc.defenses.certified.guard import CertifiedGuard
 from skelbbc.defenses.certified.settings import CertifiedGuardSettings
@@ -79,4 +80,5 @@ __all__ = [
     "TRADESHeads",
     "TrainedSmoothing",
     "TrainingStep",
+    "fit_head_posterior",
 ]

@@ -22,6 +22,14 @@ def bone_lengths(clips: Tensor, skeleton: Skeleton) -> Tensor:
     return torch.linalg.vector_norm(bone_vectors(clips, skeleton), dim=-1)
 
 
+def neighbour_means(values: Tensor, skeleton: Skeleton) -> Tensor:
+    """For each joint, the mean of the values of those that a bone joins it to."""
+    children, parents = skeleton.bones.to(values.device, non_blocking=True)
+    joined = values.new_zeros(values.shape[-2], values.shape[-2])
+    joined[children, parents] = joined[parents, children] = 1
+    return torch.nn.functional.normalize(joined, 1, 1) @ values
+
+
 def unbroken(present: Tensor, order: int) -> Tensor:
     """(..., frames - order): true where a time difference of this order touches no absent frame."""
     for _ in range(order):
@@ -32,6 +40,18 @@ def unbroken(present: Tensor, order: int) -> Tensor:
 def time_difference(clips: Tensor, present: Tensor, order: int) -> Tensor:
     """Forward differences along frames, zero wherever they would span a gap."""
     return torch.diff(clips, n=order, dim=-3) * unbroken(present, order)[..., None, None]
+
+
+def smoothed(values: Tensor, present: Tensor, width: int) -> Tensor:
+    """A Gaussian filter of `width` taps along the frames of a batch, whose deviation is a fifth of that.
+
+    It stops at a clip's ends and at absences.
+    """
+    frames = torch.arange(values.shape[2], device=values.device)
+    apart, gaps_before = (frames[:, None] - frames).abs(), (~present).cumsum(2)
+    together = (gaps_before[..., None] == gaps_before[..., None, :]) & present[..., None] & present[..., None, :]
+    taps = (-0.5 * (5 * apart / width) ** 2).exp() * (apart <= width // 2) * together
+    return (torch.nn.functional.normalize(taps, 1, -1).to(values) @ values.flatten(3)).view_as(values)
 
 
 def difference_stencils(weights: tuple[float, ...]) -> Tensor:

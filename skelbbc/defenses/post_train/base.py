@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from skelbbc.classifiers.folded.temporal import FoldedConvolutions
+from skelbbc.classifiers.folded.small_network import FoldedConvolutions
 from skelbbc.core.arrays import as_inputs
 from skelbbc.core.defense import Defense
 from skelbbc.core.domain import Domain
