@@ -11,8 +11,8 @@ from skelbbc.runs.commands.predict import predict
 from skelbbc.runs.commands.render import render
 from skelbbc.runs.commands.runs import overview
 from skelbbc.runs.commands.train import resume, train
-from skelbbc.runs.deployment.predictor import Predictor
 from skelbbc.runs.commands.transfer import transfer
+from skelbbc.runs.deployment.predictor import Predictor
 from skelbbc.runs.experiments.compare import compare
 from skelbbc.runs.experiments.reproduce import reproduce
 from skelbbc.runs.models.storage import load_model
