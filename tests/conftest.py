@@ -71,10 +71,11 @@ def own_home(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def data_home(tmp_path_factory):
-    """Keeps the tests out of the user's own data folder."""
+    """Keeps the tests out of the user's own data folder and cache."""
     home = tmp_path_factory.mktemp("data")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SKELBBC_DATA", str(home))
+        patch.setenv("SKELBBC_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield home
 
 

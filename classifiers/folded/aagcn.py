@@ -4,13 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from einops import rearrange
-from torch import Tensor
+from torch import Tensor, nn
 
 from skelbbc.classifiers.folded.layers import Constants, Map, merged, scale_and_shift, stacked
 from skelbbc.classifiers.folded.network import FoldedGraphNetwork
 from skelbbc.classifiers.folded.products import product
-from skelbbc.classifiers.folded.stgcn import Body
-from skelbbc.classifiers.folded.temporal import LongConvolution
+from skelbbc.classifiers.folded.temporal import FramesFirst, LongConvolution
 from skelbbc.classifiers.layers import TemporalConvolution
 
 if TYPE_CHECKING:  # the plain network's module imports this one
@@ -91,4 +90,4 @@ class Block(Constants):
 class FoldedAAGCN(FoldedGraphNetwork):
     def __init__(self, plain: "aagcn.AAGCN") -> None:
         blocks = list(map(Block, plain.blocks))
-        super().__init__(plain, Body(*blocks), chunk=400_000 // len(blocks[0].temporal.bias))
+        super().__init__(plain, FramesFirst(nn.Sequential(*blocks)), chunk=400_000 // len(blocks[0].temporal.bias))

@@ -25,7 +25,7 @@ from skelbbc.core.machine import cache_home, features
 from skelbbc.core.progress import log
 
 SOURCE = Path(__file__).with_suffix(".cpp")
-MOST_TAPS, _LONGEST_WINDOW = 16, 64
+_MOST_TAPS, _LONGEST_WINDOW = 16, 64
 
 _ROUNDED_DEPTH = 12  # rounding the operands of a shorter sum costs more than it saves
 _FLAGS = "-std=c++17 -O2 -fno-strict-aliasing -ffp-contract=fast -fno-exceptions -fopenmp -shared -fPIC"
@@ -89,12 +89,17 @@ class Window(NamedTuple):
     def kept(self) -> int:
         return -(-self.frames // self.stride)
 
+    @property
+    def is_short(self) -> bool:
+        """Enough for the kernels."""
+        return self.taps <= _MOST_TAPS and (self.taps - 1) * self.gap < _LONGEST_WINDOW
+
 
 class Graphs:
     """The entries that are not zero of `dense` (graphs, targets, sources), listed by target."""
 
     def __init__(self, dense: Tensor) -> None:
-        _require(dense.ndim == 3 and dense.shape[1] == dense.shape[2] and len(dense) <= MOST_TAPS, dense)
+        _require(dense.ndim == 3 and dense.shape[1] == dense.shape[2] and len(dense) <= _MOST_TAPS, dense)
         rows = dense.detach().transpose(0, 1).flatten(0, 1).cpu()
         self.count, self.nodes = dense.shape[:2]
         self.starts = torch.nn.functional.pad((rows != 0).sum(1).cumsum(0), (1, 0)).int()
@@ -157,8 +162,7 @@ def product(
     batch, columns, time = a.shape[:-2] or b.shape[:-2], b.shape[-1], (1, 1, 1, 1, 1, 0)
     if window is not None:
         given, made = (window.kept, window.frames) if transposed else (window.frames, window.kept)
-        short = window.taps <= MOST_TAPS and (window.taps - 1) * window.gap < _LONGEST_WINDOW
-        _require(a.ndim == 3 and b.ndim == 2 and len(a) % given == 0 and short, a, b)
+        _require(a.ndim == 3 and b.ndim == 2 and len(a) % given == 0 and window.is_short, a, b)
         batch, time = torch.Size([len(a) // given * made]), (window.taps, given, made, *window[2:], transposed)
     listed: tuple[int, ...] = _ABSENT
     if graphs is not None:

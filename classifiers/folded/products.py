@@ -170,7 +170,7 @@ def convolved(
     poses: Tensor, taps: Tensor, bias: Tensor, window: Window, plus: Tensor | None = None, relu: bool = False
 ) -> Tensor:
     """A convolution in time of (persons·frames, rows, channels) with `taps` (out, taps, 1, in); then as `product`."""
-    if routine() == "kernels" and window.taps <= kernels.MOST_TAPS:
+    if routine() == "kernels" and window.is_short:
         return _Convolved.apply(poses, taps, bias, window, plus, relu)
     if window.taps == 1:  # oneDNN's gradient of a narrow, strided 1×1 convolution corrupts memory
         kept = poses.unflatten(0, (-1, window.frames))[:, :: window.stride].flatten(0, 2)

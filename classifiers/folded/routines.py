@@ -11,7 +11,8 @@ from skelbbc.classifiers.folded.products import Routine, product, run_by
 from skelbbc.core.machine import fastest
 from skelbbc.core.progress import log
 
-_VERSION = 2  # raise it when a routine's speed changes, so that machines are measured again
+_VERSION = 3  # raise it when a routine's speed changes, so that machines are measured again
+_FUSION = 1.2  # what the kernels gain on a whole backbone, by fusing steps, beyond what they gain on the sample
 _JOINTS, _WIDTHS = 25, (64, 16, 64, 192, 64)
 
 
@@ -64,10 +65,11 @@ def _kernels_work() -> bool:
 
 
 def available(compile: bool) -> list[Routine]:
+    """The usual one is first."""
     usable: dict[Routine, bool] = {
+        "kernels": compile and _kernels_work(),
         "torch": True,
         "onednn": torch.backends.mkldnn.is_available(),
-        "kernels": compile and _kernels_work(),
     }
     return [name for name in usable if usable[name]]
 
@@ -79,7 +81,8 @@ def fastest_routine(compile: bool) -> Routine:
 
 @cache
 def _fastest_routine(compile: bool, threads: int) -> Routine:
-    return fastest(["products", _VERSION], {name: partial(sample_pass, name) for name in available(compile)}, 1.05)
+    jobs = {name: partial(sample_pass, name) for name in available(compile)}
+    return fastest(["products", _VERSION], jobs, _FUSION if "kernels" in jobs else 1.05)
 
 
 def kernels_round_fastest(compile: bool) -> bool:

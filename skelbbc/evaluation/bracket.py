@@ -23,7 +23,8 @@ class BrokenCertificate(SkelbbcError):
 @torch.no_grad()
 def find_certified(worst_case: WorstCase, model: nn.Module) -> Certified | None:
     """The examples whose right answer is proved within the threat. None if the model proves nothing there."""
-    if not has_certificate(model, worst_case.threat):
+    proves = has_certificate(model, worst_case.threat)
+    if not proves:
         return None
     evaluated, proved = worst_case.evaluated, torch.zeros_like(worst_case.correct)
     prover = freeze(model, fold=False)

@@ -97,7 +97,7 @@ def derivatives(model, clips, order=1):
     return [*found, *torch.autograd.grad(found[1].square().sum(), points)] if order > 1 else found
 
 
-@pytest.mark.parametrize("name", ["stgcn", "ctrgcn", "sgn", "msg3d"])
+@pytest.mark.parametrize("name", ["stgcn", "ctrgcn", "sgn", "msg3d", "stgcnpp", "aagcn"])
 @pytest.mark.parametrize(("size", "frames"), [("small", 60), ("tiny", 7), ("tiny", 1)])
 def test_every_routine_gives_the_plain_models_logits_and_gradient(domain, name, size, frames):
     skeleton = NTU if size == "small" else domain.skeleton

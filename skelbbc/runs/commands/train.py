@@ -371,8 +371,12 @@ def _add_victim(run: Run, store: Store, device: str) -> None:
     job, folder, victim = run.job, run.model(VICTIM), run.job["victim"]
     architecture = victims.Architecture.of(run)  # refuses code that is not allowed, before anything is written
     plan: NetworkPlan = {"kind": job["classifier"], "parent": None, "seed": job["seed"], "settings": {**victim}}
-    notes = {"streams": victim.get("streams"), "expects": victim.get("expects"), "steps": list(store.description.steps)}
-    notes |= {"pyskl": victim["pyskl"]} if "pyskl" in victim else {}
+    notes = {
+        "streams": victim.get("streams"),
+        "expects": victim.get("expects"),
+        "steps": list(store.description.steps),
+        **({"pyskl": victim["pyskl"]} if "pyskl" in victim else {}),
+    }
     try:
         with claim(folder, plan) as record:
             if record is None:

@@ -206,8 +206,16 @@ def _rows(
             shown = BlindTarget(model, examples, options.seed, options.batch_size)
             for each, row in zip(crafted, rows, strict=True):
                 rates, overlap = transfer_rates(each.results.parts(), shown), _overlap(each.members, target)
-                place = {"overlap": overlap, "defended": target.folder.name != VICTIM}
-                row.append(TransferRow(attack=each.attack, surrogate=each.surrogate, target=label, **rates, **place))
+                row.append(
+                    TransferRow(
+                        attack=each.attack,
+                        surrogate=each.surrogate,
+                        target=label,
+                        overlap=overlap,
+                        defended=target.folder.name != VICTIM,
+                        **rates,
+                    )
+                )
                 report(sum(map(len, rows)), label)
     return [cell for row in rows for cell in row]
 
