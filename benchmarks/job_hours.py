@@ -57,6 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--batch-size", type=int, default=10, help="32 is what the commands take, and suits a GPU")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread of a machine that has other work")
     options = parser.parse_args(arguments)
     print(f"{hardware(options.device)}; hours on {DATA}, from {options.size} backbones on synthetic clips\n")
     logging.disable(logging.WARNING)
@@ -67,7 +68,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             attacks["`attack basar --limit 1000 --queries 1000`"] = Passes({("fast", "forward"): 1000 * 1000})
             hours: dict[str, list[str]] = {}
             for backbone in options.backbones:
-                prices = speeds(backbone, options.size, NTU.extent, options.batch_size, options.device)
+                prices = speeds(
+                    backbone, options.size, NTU.extent, options.batch_size, options.device, options.cpu_time
+                )
                 for row, passes in (training_passes(backbone) | attacks).items():
                     seconds = sum(count * prices[kind] for kind, count in passes.items())
                     hours.setdefault(row, []).append(rounded(seconds / 3600))

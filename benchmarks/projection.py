@@ -24,10 +24,12 @@ import skelbbc
 from skelbbc.attacks import Access, Attack
 from skelbbc.classifiers import images
 from skelbbc.classifiers.recipes import training_recipe
-from skelbbc.core.examples import TensorExamples
+from skelbbc.core.bfloat16 import is_faster_in_bfloat16, set_bfloat16
+from skelbbc.core.examples import Batch, TensorExamples
 from skelbbc.core.generators import PerExampleGenerator
 from skelbbc.core.models import call, fast_path, freeze, is_randomized
 from skelbbc.core.threats import Threat
+from skelbbc.core.trial import Trial
 from skelbbc.defenses import BBCSettings, Defense
 from skelbbc.evaluation import SUITES
 from skelbbc.image import ImageDomain
@@ -37,6 +39,7 @@ from skelbbc.runs.experiments.reproduce.recipes import RECIPES, Recipe, Row
 from skelbbc.runs.experiments.spec import Entry
 from skelbbc.runs.models import defenses as kinds
 from skelbbc.training import TrainingSettings, train_classifier
+from skelbbc.training.precision import training_precision
 
 
 class Size(NamedTuple):
@@ -57,13 +60,16 @@ SIZES = {
 }
 _DOMAINS = {"motion": workloads.DOMAIN, "image": ImageDomain()}
 _FEW, _EPOCHS = 32, 4  # a stand-in's examples, and its training
+_LONG_JOB = 10_000  # steps
 GRADIENT = "fast", "gradient"
 _SUITE = replace(SUITES["thorough"], stress=False, details=False)  # as `reproduce` runs it, if it drops nothing
 
 
 @cache
-def speeds(backbone: str, size: str, extent: int, batch: int, device: torch.device) -> dict[tuple[str, str], float]:
-    """Seconds an example, for each kind of pass."""
+def speeds(
+    backbone: str, size: str, extent: int, batch: int, device: torch.device, cpu_time: bool = False
+) -> dict[tuple[str, str], float]:
+    """Seconds an example, for each kind of pass, in the precision that a long job would choose."""
     if backbone in images.CLASSIFIERS:
         domain, examples = _DOMAINS["image"], _unlabelled(torch.rand(batch, 3, extent, extent))
         model: nn.Module = images.create(backbone, (3, extent, extent), 10, size=size).to(device)
@@ -76,12 +82,15 @@ def speeds(backbone: str, size: str, extent: int, batch: int, device: torch.devi
         torch.autograd.grad(frozen(points := inputs.clone().requires_grad_()).sum(), points)
 
     steps: dict[tuple[str, str], Any] = {}
-    for form, frozen in (("plain", freeze(model, fold=False)), ("fast", freeze(model))):
+    fast = freeze(model)
+    set_bfloat16(fast, is_faster_in_bfloat16(fast, Trial.within(domain, Batch(inputs, examples.labels), True)))
+    for form, frozen in (("plain", freeze(model, fold=False)), ("fast", fast)):
         steps |= {(form, "forward"): partial(frozen, inputs), (form, "gradient"): partial(gradient, frozen)}
-    epoch = TrainingSettings(epochs=1, batch_size=batch)
+    precision = training_precision(TrainingSettings(), model, examples, _LONG_JOB, None, "Training")
+    epoch = TrainingSettings(epochs=1, batch_size=batch, precision=str(precision).removeprefix("torch."))
     steps["plain", "training"] = partial(train_classifier, model, domain, examples, None, epoch)
-    times = race(list(steps.values()), 3, device)  # the median leaves out the first call's preparations
-    return {name: taken / 1000 / batch for name, taken in zip(steps, times, strict=True)}
+    medians = race(list(steps.values()), 3, device, cpu_time)  # they leave out the first call's preparations
+    return {name: taken / 1000 / batch for name, taken in zip(steps, medians, strict=True)}
 
 
 def _unlabelled(inputs: Tensor) -> TensorExamples:

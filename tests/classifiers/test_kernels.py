@@ -2,14 +2,17 @@
 
 import ctypes
 import itertools
+import re
+import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from skelbbc import classifiers
-from skelbbc.classifiers.folded import kernels, routines
+from skelbbc.classifiers.folded import kernels, network, routines
 from skelbbc.classifiers.folded.kernels import Window
 from skelbbc.core.models import fast_path, freeze
 from skelbbc.motion import NTU
@@ -31,14 +34,14 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-def products_are_right():
-    shapes = itertools.product((1, 7, 25, 203), (1, 5, 70), (1, 3, 6, 12, 25, 47, 100, 530))
+def products_are_right(rounded=False):
+    shapes = itertools.product((1, 7, 25, 203), (1, 5, 13, 70), (1, 3, 6, 12, 25, 47, 100, 530))
     for number, (rows, depth, columns) in enumerate([*shapes, (13, 2100, 70)]):
         a, b, plus = torch.randn(2, rows, depth), torch.randn(2, depth, columns), torch.randn(2, rows, columns)
         a, b = a.mT.contiguous().mT if number % 2 else a, b.mT.contiguous().mT if number % 3 else b
         table = torch.randn(1 + number % 7, 1 if number % 5 == 0 else columns)
         repeated = table[torch.arange(2 * rows) % len(table)].view(2, rows, -1)
-        exact = a.double() @ b.double()
+        exact = a.bfloat16().double() @ b.bfloat16().double() if rounded and depth >= 12 else a.double() @ b.double()
         assert_close(kernels.product(a, b, table, plus, relu=True), (exact + repeated + plus).relu(), **CLOSE)
         assert_close(kernels.product(a[1], b[1]), exact[1], **CLOSE)
 
@@ -47,17 +50,55 @@ def test_products_of_any_shape_and_layout(compiled, threads):
     products_are_right()
 
 
+def rounded_products_are_right():
+    with kernels.rounding(True):
+        products_are_right(rounded=True)
+    for name in "stgcn", "ctrgcn", "sgn", "msg3d":
+        model, clips = scrambled(name, NTU, "small"), torch.randn(1, 2, 12, 25, 3)
+        folded, (logits, gradient) = freeze(model), derivatives(model, clips)
+        folded.routine, folded.switch.on = "kernels", True
+        found = derivatives(folded, clips)
+        assert 1e-5 < (found[0] - logits).norm() / logits.norm() < 0.03, name
+        assert torch.cosine_similarity(found[1].flatten(), gradient.flatten(), 0) > 0.9, name
+
+
+def test_products_in_bfloat16(compiled, monkeypatch):
+    if not kernels.can_round():
+        pytest.skip("needs a processor with AVX-512 bfloat16")
+    monkeypatch.setattr(network, "kernels_round_fastest", bool)
+    rounded_products_are_right()
+
+
+EMULATED_BFLOAT16 = """
+constexpr bool ROUNDS = true;
+INLINE Words upper(V value) { return ((Words)value + 0x7fff + ((Words)value >> 16 & 1)) & ~0xffff; }
+INLINE V across(V first, V second) { return (V)(upper(first) >> 16 & 0xffff | upper(second)); }
+INLINE V along(V first, V second) {
+    const Words even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return across(__builtin_shuffle(first, second, even), __builtin_shuffle(first, second, even + 1));
+}
+INLINE V add_pairs(V sum, V a, V b) {
+    return sum + (V)((Words)a << 16) * (V)((Words)b << 16) + (V)((Words)a & ~0xffff) * (V)((Words)b & ~0xffff);
+}
+"""
+
+
 @pytest.mark.slow
-def test_the_tiles_of_avx512_are_right_too(compiled, tmp_path, monkeypatch):
-    """The compiler builds its wide registers from this processor's, so this needs no AVX-512."""
-    source = kernels.SOURCE.read_text().replace("#if defined(__AVX512F__)", "#if 1")
+def test_the_tiles_of_avx512_and_of_its_bfloat16_are_right_too(compiled, tmp_path, monkeypatch):
+    """GCC builds the wide registers from this processor's, so this needs no AVX-512."""
+    if not shutil.which("g++") or sys.platform != "linux":
+        pytest.skip("needs GCC")
+    source = kernels.SOURCE.read_text().replace("#if defined(__AVX512F__)", "#if 1", 1)
+    source = re.sub("#ifdef __AVX512BF16__.*?#endif", EMULATED_BFLOAT16, source, count=1, flags=re.DOTALL)
     (tmp_path / "wide.cpp").write_text(source)
     subprocess.run(
-        ["c++", "-std=c++17", "-w", "-shared", "-fPIC", "wide.cpp", "-o", "wide.so"], cwd=tmp_path, check=True
+        ["g++", "-std=c++17", "-w", "-shared", "-fPIC", "wide.cpp", "-o", "wide.so"], cwd=tmp_path, check=True
     )
     wide = ctypes.CDLL(str(tmp_path / "wide.so"))
     monkeypatch.setattr(kernels, "library", lambda: wide)
+    monkeypatch.setattr(network, "kernels_round_fastest", bool)
     products_are_right()
+    rounded_products_are_right()
 
 
 @pytest.mark.parametrize(("frames", "taps", "stride", "gap"), [(9, 5, 1, 2), (10, 9, 2, 1), (8, 1, 3, 1), (1, 3, 4, 4)])

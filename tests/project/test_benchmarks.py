@@ -108,6 +108,13 @@ def test_the_projection_counts_the_authors_epochs_over_the_whole_dataset(script)
     assert passes["fast", "gradient"] == 20 * 2 * 40_091 * (1 + 2)
 
 
+def test_the_everyday_hours_count_the_official_epochs_over_ntu_60(script):
+    rows = script("job_hours").training_passes("stgcn")
+
+    assert rows["`train --defense none`"] == {("plain", "training"): 80 * 40_091}
+    assert rows["`defend trades`"].total() > 3 * 80 * 40_091 > 100 * rows["`defend bbc`"].total() > 0
+
+
 def test_the_search_counts_a_clip_as_robust_only_if_no_attack_reaches_the_boundary(script, domain):
     model = nn.Sequential(nn.Flatten(), nn.Linear(90, 4, bias=False)).requires_grad_(False)
     clips = torch.randn(40, 1, 6, 5, 3)

@@ -22,7 +22,6 @@ from skelbbc.evaluation.stored import complete
 from skelbbc.motion import MotionDomain, MotionRestriction
 from skelbbc.runs import attack_spec
 from skelbbc.runs.documents import header
-from skelbbc.runs.experiments.spec import listed
 from skelbbc.runs.options import JobOptions, pick_device
 from skelbbc.runs.records import AttackDocument, AttackedModel
 from skelbbc.runs.results import attack_job, clips_key
@@ -101,7 +100,7 @@ def attack(
         (13, True)
     """
     check_counts(limit=limit, batch_size=batch_size)
-    named_surrogates = [] if surrogate is None else listed(surrogate)
+    named_surrogates = [surrogate] if isinstance(surrogate, str | Path) else list(surrogate or ())
     if blind and not named_surrogates:
         raise UsageError("--blind needs a model to craft the examples on: give --surrogate too.")
     run = Run.open(run)

@@ -212,6 +212,6 @@ def stored_run_specs(runs: Sequence[Run], seeds: Sequence[int] | None) -> list[R
     return [RunSpec(run.path, seed) for run in runs for seed in chosen]
 
 
-def listed(values: T | Iterable[T]) -> list[T]:
+def listed(values: Iterable[T]) -> list[T]:
     """A list of one, if a caller gave a single name, path or run in place of a sequence of them."""
-    return [cast(T, values)] if isinstance(values, str | Path | Run) else list(cast(Iterable[T], values))
+    return [cast(T, values)] if isinstance(values, str | Path | Run) else list(values)
