@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, ClassVar, Self, cast
 import numpy as np
 from torch import nn
 
-from skelbbc.attacks.engine.forms import Forms, queried_form
+from skelbbc.attacks.engine.forms import Forms, queried_form, with_sieve
 from skelbbc.attacks.engine.goals import Goal
 from skelbbc.attacks.engine.precision_note import PrecisionNote
 from skelbbc.attacks.engine.result import AttackResult
@@ -214,6 +214,7 @@ class Attack(Rule, metaclass=_TakesBudget):
         forms = Forms(model if surrogate is None else surrogate, precision or PrecisionNote(), title)
         queried, target_model = queried_form(forms.model), freeze(model, fold=False)
         setup = Setup(self, target_model, queried, surrogate is not None, goal or self.goal, references, seed)
+        setup = with_sieve(setup, model)
         device, saver = device_of(model), Checkpoint(checkpoint)
         saved, start, pool = saver.load(), 0, POOL if self.refills else 1
         ids = saved["ids"] if saved else []

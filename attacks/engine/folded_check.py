@@ -21,7 +21,7 @@ def is_folded(setup: Setup) -> bool:
 
 
 @torch.no_grad()
-def forms_agree(search: Search, coarse: bool = False) -> bool:
+def forms_agree(search: Search, form: nn.Module, coarse: bool = False) -> bool:
     """The answers that the search has had anyway are compared first, so that the check costs no query. Where those
     differ, as they may by a close vote or by noise, both forms are asked again, for smooth values and equal draws.
     `coarse` says that the answers were in bfloat16."""
@@ -31,7 +31,7 @@ def forms_agree(search: Search, coarse: bool = False) -> bool:
     setup, device = search.setup, last.points.device
 
     def logits(model: nn.Module) -> Tensor:
-        taken = coarse and model is setup.surrogate  # only a pass that takes a gradient is in bfloat16
+        taken = coarse and model is form  # only a pass that takes a gradient is in bfloat16
         with torch.random.fork_rng([device] * (device.type == "cuda")), torch.set_grad_enabled(taken):
             return call(model, last.points.detach().requires_grad_(taken), PerExampleGenerator(last.keys)).detach()
 
@@ -42,7 +42,7 @@ def forms_agree(search: Search, coarse: bool = False) -> bool:
         return bool((gaps <= (_BFLOAT16 if coarse else _FLOAT32) * spans).all())
 
     with using_metadata(search.extras, last.rows), full_precision(device):
-        if close(logits(setup.target_model), last.logits):
+        if form is setup.surrogate and close(logits(setup.target_model), last.logits):
             return True
         with smooth_values():
-            return close(logits(setup.target_model), logits(setup.surrogate))
+            return close(logits(setup.target_model), logits(form))

@@ -13,6 +13,7 @@ from skelbbc.attacks.engine.precision_note import Precision, PrecisionNote
 from skelbbc.attacks.engine.rule import Access
 from skelbbc.attacks.engine.search import Search, Setup
 from skelbbc.core import bfloat16, tuning
+from skelbbc.core.capabilities import can_fold, is_randomized
 from skelbbc.core.examples import Batch
 from skelbbc.core.freezing import fast_path, fast_path_settings, freeze
 from skelbbc.core.progress import log
@@ -25,6 +26,12 @@ def queried_form(model: nn.Module) -> nn.Module:
     """In float32. `Forms` switches its gradients to bfloat16."""
     with fast_path(bfloat16=False):
         return freeze(model)
+
+
+def with_sieve(setup: Setup, model: nn.Module) -> Setup:
+    """A transfer asks the target `model` about every query, so its fast form is asked first."""
+    suits = setup.transfer and fast_path_settings().enabled and can_fold(model) and not is_randomized(model)
+    return replace(setup, sieve=queried_form(model)) if suits and setup.goal.stops and _is_long(setup) else setup
 
 
 class Forms:
@@ -51,18 +58,20 @@ class Forms:
 
     def confirm(self, search: Search) -> bool:
         """After each batch: whether the form that it queried agreed with the target model, where the attack ended."""
-        if search.setup.transfer or not (self.tuned or self.in_bfloat16 or is_folded(search.setup)):
-            return True
-        return forms_agree(search, self.in_bfloat16)
+        setup = search.setup
+        if setup.transfer:
+            return setup.sieve is None or forms_agree(search, setup.sieve)
+        is_changed = self.tuned or self.in_bfloat16 or is_folded(setup)
+        return not is_changed or forms_agree(search, setup.surrogate, self.in_bfloat16)
 
     def fall_back(self, setup: Setup) -> Setup:
         """One step down, after `confirm` has refused."""
-        if self.in_bfloat16:
+        if self.in_bfloat16 and not setup.transfer:
             self._leave_bfloat16(setup, "the model's outputs in bfloat16 differ from those in float32")
             return setup
-        form, self.tuned = "tuned" if self.tuned else "folded()", False
+        form, self.tuned = "tuned" if self.tuned and not setup.transfer else "folded()", False
         log.warning("%s: the model's %s form gives other outputs, so it is not used.", self.title, form)
-        return replace(setup, surrogate=setup.target_model)
+        return replace(setup, sieve=None) if setup.transfer else replace(setup, surrogate=setup.target_model)
 
     def _tuned(self, setup: Setup, trial: Trial) -> Setup:
         if not (trial.inputs.is_cpu and _is_long(setup)) or bfloat16.switches_of(setup.surrogate):

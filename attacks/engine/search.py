@@ -57,6 +57,7 @@ class Setup:
     references: Examples | None
     seed: int
     batch_size: int | None = None  # the most examples in one pass; without it, all of a search's
+    sieve: nn.Module | None = None  # in a transfer, the target model's fast form, which finds the points worth judging
 
     def steps_between_syncs(self, device: torch.device) -> int:
         """How many steps may be taken before their queries are judged, or 0 if each must be judged at once."""
@@ -320,8 +321,20 @@ class Search:
         promising = task.met(logits) & (task.loss(logits) < self.best["loss"][self.active]) | self.setup.transfer
         if self.setup.rule.minimal:
             promising &= self.setup.rule.allows(points, task.clean)
+        if self.setup.sieve is not None:
+            promising &= self._sifted(self.setup.sieve, points)
         if promising.any():
             self._consider(points[promising], self.active[promising])
+
+    @torch.no_grad()
+    def _sifted(self, sieve: nn.Module, points: Tensor) -> Tensor:
+        """Marks the points that may beat their example's best on the target model, or on which that may fail."""
+        task, usable = self.task, points.isfinite()
+        points = self.setup.rule.confine(torch.where(usable, points, task.clean), task.clean)
+        with full_precision(points.device), using_metadata(self.extras, self.active):
+            logits = call(sieve, points, task.streams).float()
+        sound = logits.isfinite().all(1) & usable.flatten(1).all(1)
+        return ~sound | task.met(logits) & (task.loss(logits) < self.best["loss"][self.active])
 
     def _consider(self, points: Tensor, rows: Tensor, steps: Tensor | None = None) -> Tensor:
         """Keep the points that beat their example's best on the target model. Returns them as they were judged.

@@ -58,7 +58,7 @@ class Suite:
 
 
 _THOROUGH = Suite("thorough", steps=100, short=50, queries=1000, eot=8, rivals=5, stress=True)
-_STANDARD = replace(_THOROUGH, name="standard", sample=64, audit=16)
+_STANDARD = replace(_THOROUGH, name="standard", sample=48, audit=16)
 SUITES = {
     "quick": Suite("quick", steps=50, short=20, queries=200, eot=4, resolution=0.05),
     "standard": _STANDARD,

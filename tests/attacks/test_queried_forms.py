@@ -1,5 +1,6 @@
 """The measured choice of a model's form and precision. Speeds are made up here, so these run on any processor."""
 
+import copy
 import json
 
 import pytest
@@ -175,3 +176,34 @@ def test_long_training_takes_bfloat16_where_it_is_faster(clips, monkeypatch, fas
     favour(monkeypatch, faster)
     examples, settings = TensorExamples(clips, torch.arange(24) % 3), TrainingSettings(precision=precision)
     assert training_precision(settings, Custom(), examples, steps, None, "Training") == expected
+
+
+class Foldable(nn.Module):
+    def __init__(self, fast):
+        super().__init__()
+        self.linear, self.fast = nn.Linear(180, 3), fast
+
+    def forward(self, clips):
+        Custom.passes.add((len(Custom.passes), len(clips)))
+        return self.linear(clips.flatten(1))
+
+    def folded(self):
+        return nn.Sequential(nn.Flatten(), self.fast or self.linear)
+
+
+@pytest.mark.parametrize("faithful", [True, False])
+def test_a_transfer_finds_the_same_through_the_fast_form_and_drops_a_wrong_one(domain, clips, caplog, faithful):
+    model = Foldable(None if faithful else nn.Linear(180, 3))
+    surrogate, labels = nn.Sequential(nn.Flatten(), copy.deepcopy(model.linear)), model(clips).argmax(1)
+
+    def transfer(fast):
+        Custom.passes = set()
+        with fast_path(enabled=fast):
+            result = PGD(domain, threat=Linf(0.05), steps=20)(model, clips, labels, surrogate=surrogate)
+        return result, sum(count for _, count in Custom.passes)
+
+    (plain, asked_plainly), (found, asked) = transfer(False), transfer(True)
+
+    assert 0 < plain.success.sum() < len(clips)
+    assert torch.equal(found.adversarial, plain.adversarial) and torch.equal(found.steps, plain.steps)
+    assert (asked < asked_plainly / 2) == faithful == ("gives other outputs" not in caplog.text)

@@ -32,11 +32,11 @@ def test_the_standard_suite_breaks_what_the_thorough_one_does_in_far_fewer_passe
 
     effort = standard.metrics["effort"]
     assert (standard.accuracy <= thorough.accuracy).all() and 0.5 < thorough.accuracy.mean() < 0.95
-    assert (effort["sample"], effort["audited"], effort["full_effort"]) == (64, 16, None)
+    assert (effort["sample"], effort["audited"], effort["full_effort"]) == (48, 16, None)
     assert 5 * effort["passes"] < thorough.metrics["effort"]["passes"]
     assert alarms(standard.metrics) == {}
     said = " ".join(notes({"models": {"m": standard.metrics}}))
-    assert "sample of 64" in said and f"{effort['dropped']} clips" in said and "random 16" in said
+    assert "sample of 48" in said and f"{effort['dropped']} clips" in said and "random 16" in said
 
 
 def test_what_is_measured_on_the_sample_is_exact_for_a_linear_model(domain):
