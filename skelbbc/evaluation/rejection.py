@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from skelbbc.core.capabilities import is_randomized
 from skelbbc.core.generators import PerExampleGenerator
 from skelbbc.core.models import Defense, call
 from skelbbc.core.rejection import own_score
+from skelbbc.evaluation.effort import random_audit
 from skelbbc.evaluation.records import CorruptionRow, Rejection, ThresholdMetrics
 from skelbbc.evaluation.runner import SuiteRunner
 from skelbbc.evaluation.summary import fraction, wilson_interval
@@ -63,7 +65,10 @@ def attack_the_score(runner: SuiteRunner, held_out: Tensor, threshold: float) ->
     creeping = replace(PGD.recipe("ccat", worst_case.domain, steps=3 * runner.suite.steps), threat=worst_case.threat)
     for surrogate in runner.strong_surrogates:
         title, rejected = "PGD in short steps on a wrong class's confidence", broken & (worst_case.score < threshold)
-        runner.run("confident-short", title, creeping, rejected, goal=ConfidentError(), surrogate=surrogate)
+        creep = partial(runner.run, "confident-short", title, creeping, goal=ConfidentError(), surrogate=surrogate)
+        creep(audited := random_audit(worst_case, rejected, runner.suite.audit) if runner.drops else rejected)
+        if (rest := rejected & ~audited).any() and (worst_case.score[audited] >= threshold).any():
+            creep(rest)
     if worst_case.evaluated.scores_itself and None in runner.surrogates:
         scored = _Scored(worst_case.evaluated.model, float(held_out.std(correction=0)) or 1.0)
         title = "APGD on the rejection score"

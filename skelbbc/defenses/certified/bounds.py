@@ -8,7 +8,8 @@ error, as large as rounding can make it: `n·u / (1 − n·u)` times the sum of 
 row and the unit roundoff `u` (Higham 2002, section 3.1). That holds in any order of summation.
 """
 
-from typing import NamedTuple
+import copy
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -130,13 +131,21 @@ class Bounds:
         order = logits.argsort(dim=1, descending=True, stable=True)
         self.leader, self.rivals = order[:, 0], order[:, 1:]
 
+    def rough(self, places: Tensor) -> Self:
+        """A quick copy in float32, for the rivals at these `places`. It can guide a search, but proves nothing."""
+        copied = copy.copy(self)
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        vars(copied).update({name: value.float() for name, value in tensors.items() if value.is_floating_point()})
+        copied.rivals = self.rivals.gather(1, places)
+        return copied
+
     @torch.no_grad()
-    def margins(self, eps: Tensor, rivals: int | None = None, narrow: bool = False) -> Tensor:
-        """(clips, rivals): the least lead of `leader` over each of its first `rivals`, within each clip's `eps`.
+    def margins(self, eps: Tensor, narrow: bool = False) -> Tensor:
+        """(clips, rivals): the least lead of `leader` over each of its `rivals`, within each clip's `eps`.
 
         It is −∞ where nothing can be proved. With `narrow` the bounds are usually tighter, and take longer.
         """
-        eps = eps.double() * (1 + 1e-6)  # a threat model itself allows for some rounding
+        eps = eps.to(self.first) * (1 + 1e-6)  # a threat model itself allows for some rounding
         reach, largest = eps.view(-1, 1, 1, 1), (self.largest + eps).view(-1, 1, 1, 1)
         first_error = _rounding(self.first_operations, largest * self.first.abs().sum(1) + self.first_bias.abs())
         first_error = first_error.expand_as(self.hidden)
@@ -154,7 +163,7 @@ class Bounds:
         head_error = _rounding(head_operations, pooled @ self.head.abs().T + self.head_bias.abs())
 
         # An upper bound on a rival's logit less the leader's, as a linear function of each layer in turn.
-        leader, others = self.leader[:, None], self.rivals[:, :rivals]
+        leader, others = self.leader[:, None], self.rivals
         bound = self.head_bias[others] - self.head_bias[leader]
         bound = bound + head_error.gather(1, others) + head_error.gather(1, leader)
         weights = (self.head[others] - self.head[leader])[:, :, None, None] * self.shares[:, None]

@@ -180,6 +180,15 @@ class CertifiedGuard(WithSmallNetwork[CertifiedGuardSettings]):
             own,
             victims,
         )
+        one_clip = math.ceil(1000 / int(val.labels.bincount()[val.labels].min()) / len(val.labels.unique())) / 10
+        if (lenient := smallest_tau(small, victim, val.labels, max(one_clip, self.settings.max_loss))) < self.tau:
+            log.warning(
+                "τ rests on a single validation clip, which is worth up to %g points. With --max-loss %g it would be "
+                "%g, and more would be certified. More validation clips would make this choice surer.",
+                one_clip,
+                one_clip,
+                lenient,
+            )
 
     def _build(self, shape: torch.Size, classes: int, seed: int) -> BoundedNetwork:
         with seeded(torch.device("cpu"), seed, 0):

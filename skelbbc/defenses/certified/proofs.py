@@ -1,6 +1,7 @@
 """From bounds on margins to what a user asks: whether an answer is certified, and up to which radius."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from skelbbc.defenses.certified.network import BoundedNetwork, moments_in
 
 _RANGE = 2.0**-12, 2.0**4  # in which a radius is sought, in the domain's units
 _HALVINGS = 10  # of that range's logarithm, which leave about 1%
-_NEAREST = 2  # rivals, with which the search starts
+_NEAREST = 2  # rivals, which guide the search: those with the least margins so far
 _DIGITS = 3
 _ENTRIES = 2**20  # at most in the weights on a hidden layer, unless one clip needs more
 
@@ -53,17 +54,28 @@ def prove(
         bounds = Bounds(network, part, threat.norm)
         margins, eps = _at_budget(bounds, threat), threat.eps
         smallest, largest = (torch.full_like(bounds.largest, unit * end) for end in _RANGE)
-        radius = _bisect(lambda sizes: holds(bounds.margins(sizes, _NEAREST), tau, threshold), smallest, largest)
-        if (failed := (radius > 0) & ~holds(bounds.margins(radius), tau, threshold)).any():  # by a further rival
-            again = Bounds(network, part[failed], threat.norm)
-            radius[failed] = _bisect(
-                lambda sizes: holds(again.margins(sizes), tau, threshold), smallest[failed], radius[failed]
-            )
+        radius, found = largest, margins
+        failed = torch.ones_like(radius, dtype=torch.bool)
+        for rivals in _NEAREST, _NEAREST, None:
+            some = bounds if failed.all() else Bounds(network, part[failed], threat.norm)
+            guide = some if rivals is None else some.rough(found.argsort(dim=1, stable=True)[:, :rivals])
+            is_proved = partial(_holds_within, guide, tau, threshold)
+            radius[failed] = _bisect(is_proved, smallest[failed], radius[failed])
+            found = some.margins(radius[failed])
+            again = (radius[failed] > 0) & ~holds(found, tau, threshold)  # by a rival that the guide left out
+            failed, found = failed.masked_scatter(failed, again), found[again]
+            if not failed.any():
+                break
+        radius = radius.masked_fill(failed, 0)
         certified = holds(margins, tau, threshold)
         radius = _rounded_down(torch.where(certified, radius, radius.clamp(max=0.999 * eps)))
         return Proof(margins, torch.where(certified, radius.clamp(min=eps), radius))
 
     return Proof(*map(torch.cat, zip(*map(one_part, _parts(network, clips)), strict=True)))
+
+
+def _holds_within(bounds: Bounds, tau: float, threshold: float | None, sizes: Tensor) -> Tensor:
+    return holds(bounds.margins(sizes), tau, threshold)
 
 
 def _bisect(is_proved: Callable[[Tensor], Tensor], low: Tensor, high: Tensor) -> Tensor:
