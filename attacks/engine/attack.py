@@ -19,7 +19,7 @@ from skelbbc.attacks.engine.result import AttackResult
 from skelbbc.attacks.engine.rule import Rule
 from skelbbc.attacks.engine.search import POOL, Search, Setup
 from skelbbc.core.adapters import Model, arranged_examples, as_classifier, explaining_failures
-from skelbbc.core.annotations import parameters_of
+from skelbbc.core.annotations import own_annotations, parameters_of
 from skelbbc.core.arrays import Array
 from skelbbc.core.checkpoint import Checkpoint
 from skelbbc.core.descriptions import AttackDescription
@@ -108,7 +108,7 @@ class Attack(Rule, metaclass=_TakesBudget):
     def _domain_type(cls) -> type[Domain]:
         """As the nearest class declares it. No other annotation is evaluated, as a user's may not resolve."""
         for parent in cls.__mro__:
-            kind = inspect.get_annotations(parent).get("domain")
+            kind = own_annotations(parent).get("domain")
             if isinstance(kind, str):
                 kind = getattr(sys.modules.get(parent.__module__), kind, None)
             if isinstance(kind, type) and issubclass(kind, Domain):

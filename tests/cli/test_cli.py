@@ -144,7 +144,7 @@ def test_a_run_follows_its_data_but_refuses_other_data(clip_folder, write_mat):
         ("train --data CLIPS --set lr=1e30 --set optimizer=sgd", 1, "diverged"),
         ("train --data CLIPS --device cuda:99", 2, "no device"),
         ("train --data CLIPS --weights gone.pt", 1, "gone.pt: there is no such file"),
-        ("train --data CLIPS --weights runs/first/bbc/weights.safetensors", 1, "do not fit"),
+        ("train --data CLIPS --weights runs/first/bbc/weights.safetensors", 1, "keys of no built-in backbone"),
         ("train --data CLIPS --weights runs/first/victim/weights.safetensors --size full", 1, "do not fit the full"),
         ("train --data CLIPS --run runs/first", 2, "other settings"),
         ("train --data CLIPS --run cut", 1, "neither a run nor an empty folder"),

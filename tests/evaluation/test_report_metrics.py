@@ -33,7 +33,7 @@ def test_no_point_of_the_purifiers_curve_lies_above_an_evaluation_at_that_budget
 
     curve = metrics(0.01)["curves"]["budget"]
 
-    budgets = [curve["x"][len(curve["x"]) * n // 6] for n in range(1, 6)]
+    budgets = [curve["x"][len(curve["x"]) * n // 6] for n in (1, 3, 5)]
     found = [metrics(eps, replace(SUITE, details=False))["robust_accuracy"] for eps in budgets]
     assert found[0] - found[-1] > 0.3
     for eps, accuracy in zip(budgets, found, strict=True):

@@ -38,6 +38,7 @@ REFUSES = {
     r"\.py:|^compare(?!.* --data)": ["--size"],
     r"^defend \S*\.py:": ["--epochs", "--steps"],
     r"^defend (guard|purifier)$": ["--steps"],  # a later `compare` must find the settings that it asks for
+    "^certify --model certified-guard": ["--epochs"],
     "--weights": ["--epochs"],
     "--defense none": ["--iterations", "--heads"],
     "export --out": ["--limit"],

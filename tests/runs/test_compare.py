@@ -298,6 +298,7 @@ def test_a_model_that_has_lost_a_class_is_never_called_better(run, monkeypatch, 
     def defence_wins_every_clip(run, folder, *job, **how):
         is_defence = folder.name != "victim"
         metrics = reports.model(["fall", "sit", "walk"], 0.5) | {"paper": [], "lost_classes": lost * is_defence}
+        metrics["effort"] = {"sample": 20}
         return SimpleNamespace(accuracy=torch.full((20,), float(is_defence)), metrics=metrics)
 
     monkeypatch.setattr(jobs, "evaluate_model", defence_wins_every_clip)

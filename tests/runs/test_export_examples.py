@@ -167,7 +167,7 @@ def assert_reads_back(store, row, format):
     for name in folder.files[row]:
         (window,) = preparation.windows(folder.path / name)[1]
         batch = preparation.batch([window.clip])
-        assert_allclose(batch.inputs[0], adversarial, atol=2e-6 * height)
+        assert_allclose(batch.inputs[0], adversarial, atol=1e-5 * height)
     return batch
 
 

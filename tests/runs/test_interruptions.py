@@ -78,7 +78,8 @@ def content(path):
         return store.fingerprint, store.read(np.arange(len(store))).numpy().tobytes()
     if path.suffix == ".json":
         record = json.loads(path.read_text())
-        return {key: value for key, value in record.items() if key not in ("created", "started", "finished", "seconds")}
+        times = "created", "started", "finished", "seconds", "ratio", "recommendation"  # the last has a call's cost
+        return {key: value for key, value in record.items() if key not in times}
     return path.read_bytes() if path.suffix != ".html" else path.read_text().endswith("</html>\n")
 
 
