@@ -40,7 +40,7 @@ class ScreeningPGD(Budgeted):
         rivals: The number of runs towards a wrong class.
     """
 
-    name, refills = "screening", True
+    name, refills, trusts_surrogate = "screening", True, True
     positive = ("longest",)
 
     steps: int = UNLIMITED

@@ -27,7 +27,8 @@ _QUICK: dict[str, TrainingChanges] = {
     "ctrgcn": {"epochs": 80},
     "sgn": {"epochs": 200, "lr": 0.005},
     "msg3d": {"epochs": 80},
-    **{name: {"epochs": 100} for name in ("stgcnpp", "aagcn", "2s-agcn", "sttformer")},
+    "stgcnpp": {"epochs": 180},
+    **{name: {"epochs": 100} for name in ("aagcn", "2s-agcn", "sttformer")},
     **{name: {"epochs": 30, "lr": 0.003} for name in images.CLASSIFIERS},
 }
 _CUSTOM: TrainingChanges = {"lr": 0.003}

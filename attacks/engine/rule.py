@@ -204,6 +204,9 @@ class Rule(ABC):
     # Set `refills` to keep batches full: when examples drop out, others take their places. Each example must then count
     # its steps in its own state and end by `done`, in one run, and `start` must make no query.
     refills: ClassVar[bool] = False
+    # A transfer asks the target model about every query. With `trusts_surrogate`, only about those that fool the
+    # surrogate, and the last.
+    trusts_surrogate: ClassVar[bool] = False
     external: ClassVar[bool] = False  # another library runs it whole: its own steps and EoT, and no count of queries
 
     domain: Domain

@@ -318,23 +318,24 @@ class Search:
         self.best["non_finite"][self.active] |= non_finite
         if self.nearest:
             return
-        promising = task.met(logits) & (task.loss(logits) < self.best["loss"][self.active]) | self.setup.transfer
+        promising = task.met(logits) & (task.loss(logits) < self.best["loss"][self.active])
+        promising |= self.setup.transfer and not self.setup.rule.trusts_surrogate
         if self.setup.rule.minimal:
             promising &= self.setup.rule.allows(points, task.clean)
-        if self.setup.sieve is not None:
-            promising &= self._sifted(self.setup.sieve, points)
+        if self.setup.sieve is not None and promising.any():
+            kept = self._sifted(self.setup.sieve, points[promising], self.active[promising])
+            promising = promising.masked_scatter(promising, kept)
         if promising.any():
             self._consider(points[promising], self.active[promising])
 
     @torch.no_grad()
-    def _sifted(self, sieve: nn.Module, points: Tensor) -> Tensor:
-        """Marks the points that may beat their example's best on the target model, or on which that may fail."""
-        task, usable = self.task, points.isfinite()
+    def _sifted(self, sieve: nn.Module, points: Tensor, rows: Tensor) -> Tensor:
+        """Marks the points that meet the goal on the target model's fast form, or on which that model may fail."""
+        task, usable = self.whole[rows], points.isfinite()
         points = self.setup.rule.confine(torch.where(usable, points, task.clean), task.clean)
-        with full_precision(points.device), using_metadata(self.extras, self.active):
+        with full_precision(points.device), using_metadata(self.extras, rows):
             logits = call(sieve, points, task.streams).float()
-        sound = logits.isfinite().all(1) & usable.flatten(1).all(1)
-        return ~sound | task.met(logits) & (task.loss(logits) < self.best["loss"][self.active])
+        return task.met(logits) | ~(logits.isfinite().all(1) & usable.flatten(1).all(1))
 
     def _consider(self, points: Tensor, rows: Tensor, steps: Tensor | None = None) -> Tensor:
         """Keep the points that beat their example's best on the target model. Returns them as they were judged.

@@ -24,12 +24,15 @@ from skelbbc.attacks import (
     Linf,
     LogitMatching,
     ResultFolder,
+    SmoothFGSM,
     Square,
 )
 from skelbbc.attacks.random_sampling import RandomSampling
 from skelbbc.attacks.screening import ScreeningPGD
 from skelbbc.core.capabilities import is_randomized
 from skelbbc.core.errors import NoGradient
+from skelbbc.core.examples import Examples
+from skelbbc.core.files import digest
 from skelbbc.core.models import predict
 from skelbbc.core.parts import Part
 from skelbbc.core.progress import log
@@ -39,6 +42,7 @@ from skelbbc.evaluation.masking.bypass import Bypass, find_bypass
 from skelbbc.evaluation.masking.gradients import Gradients
 from skelbbc.evaluation.masking.path_integral import Lines, PathIntegral, draw_lines, integrate
 from skelbbc.evaluation.records import AttackRecord, NamedAccuracy
+from skelbbc.evaluation.substitute import fit_substitute
 from skelbbc.evaluation.suites import CustomAttack, Suite, parts_of
 from skelbbc.evaluation.summary import mean_accuracy
 from skelbbc.evaluation.warm_starts import WarmStarts
@@ -389,6 +393,16 @@ class SuiteRunner:
         if not self.surrogates and isinstance(domain, MotionDomain) and worst_case.references:
             labels_only = BASAR(domain, threat=threat, queries=queries, manifold=False)
             self.run("basar", f"BASAR, {queries} queries", labels_only)
+            if self.suite.rivals and (worst_case.robust & ~worst_case.spared).any():
+                self._attack_through_substitute(domain, worst_case.references.limit(_REFERENCES))
+
+    def _attack_through_substitute(self, domain: MotionDomain, references: Examples) -> None:
+        updates = 10 * self.suite.short
+        substitute = fit_substitute(self.worst_case.evaluated, domain, references, updates)
+        self.titles[substitute] = "a substitute"
+        attack = SmoothFGSM(domain, threat=self.worst_case.threat, steps=self.suite.short)
+        key = {"substitute": [digest(references.ids.tolist()), updates]}
+        self.run("substitute", "Smooth FGSM", attack, surrogate=substitute, key=key)
 
     def count_stored_results(self, stored: Sequence[ResultFolder]) -> None:
         """The worst case must not ignore an adversarial example that any other attack has found."""

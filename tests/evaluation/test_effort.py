@@ -6,9 +6,11 @@ import pytest
 import torch
 from helpers.small_task import DOMAIN, TEST, TRAIN, alarms, split, trained
 from helpers.toys import Wrapped, linear, reach
+from torch import nn
 
 import skelbbc
 from skelbbc.attacks import L1, PGD, Linf, ResultFolder
+from skelbbc.core.black_box import BlackBox
 from skelbbc.core.examples import TensorExamples
 from skelbbc.evaluation import SUITES, Suite
 from skelbbc.evaluation.effort import fixed_sample
@@ -153,3 +155,15 @@ def test_an_alarm_that_only_the_attacks_raise_means_full_effort_too():
 def test_nothing_is_dropped_from_the_worst_case_in_a_sparse_norm():
     effort = evaluate(trained(True), TEST, SAVING, threat=L1(0.02)).metrics["effort"]
     assert (effort["dropped"], effort["full_effort"]) == (0, None)
+
+
+def test_a_model_of_labels_alone_is_also_attacked_through_a_substitute():
+    model, threat, suite = trained(), Linf(0.03), replace(FULL, short=10, queries=5)
+    labels_only = BlackBox(lambda clips: 10.0 * nn.functional.one_hot(model(torch.as_tensor(clips)).argmax(1), 3))
+
+    found, known = (evaluate(each, TEST.limit(30), suite, train=TRAIN, threat=threat) for each in (labels_only, model))
+
+    rows = {row["name"]: row for row in found.metrics["attacks"]}
+    assert rows["substitute"]["broken"] > 2 and not found.metrics["reliable"]
+    assert (found.accuracy >= known.accuracy).all()
+    assert "substitute" not in {row["name"] for row in known.metrics["attacks"]}
