@@ -16,6 +16,7 @@ from skelbbc.classifiers.custom import factory
 from skelbbc.core import parallel, plugins
 from skelbbc.core.black_box import NO_GRADIENT, BlackBox
 from skelbbc.core.errors import DataError, UsageError
+from skelbbc.core.json_types import Json
 from skelbbc.core.progress import log
 from skelbbc.core.weights import fingerprint
 from skelbbc.datasets import DataOptions, Store, data_home
@@ -371,11 +372,11 @@ def _add_victim(run: Run, store: Store, device: str) -> None:
     job, folder, victim = run.job, run.model(VICTIM), run.job["victim"]
     architecture = victims.Architecture.of(run)  # refuses code that is not allowed, before anything is written
     plan: NetworkPlan = {"kind": job["classifier"], "parent": None, "seed": job["seed"], "settings": {**victim}}
-    notes = {
+    notes: dict[str, Json] = {
         "streams": victim.get("streams"),
         "expects": victim.get("expects"),
         "steps": list(store.description.steps),
-        **({"pyskl": victim["pyskl"]} if "pyskl" in victim else {}),
+        **({"pyskl": cast(Json, victim["pyskl"])} if "pyskl" in victim else {}),
     }
     try:
         with claim(folder, plan) as record:
