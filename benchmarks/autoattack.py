@@ -1,4 +1,4 @@
-"""The standard suite beside the reference AutoAttack, on one model of an image run. Needs the `autoattack` extra.
+"""The thorough suite beside the reference AutoAttack, on one model of an image run. Needs the `autoattack` extra.
 
 python benchmarks/autoattack.py RUN MODEL [--limit 100] [--eps 8/255] [--on test]
 """
@@ -29,8 +29,10 @@ def main() -> None:
     print(f"{hardware()}; {len(examples)} images at {store.domain.format_threat(threat)}")
 
     # The whole evaluation is timed: its diagnostics, curves, rejection and unseen threats too.
-    found, our_time = timed(lambda: skelbbc.evaluate(model, examples, store.domain, threat=threat, **parts))
-    print(f"standard suite: {int((ours := found.accuracy > 0).sum())} stand, in {our_time:.0f} s", flush=True)
+    found, our_time = timed(
+        lambda: skelbbc.evaluate(model, examples, store.domain, threat=threat, suite="thorough", **parts)
+    )
+    print(f"thorough suite: {int((ours := found.accuracy > 0).sum())} stand, in {our_time:.0f} s", flush=True)
 
     reference = AutoAttack(model, eps=threat.eps, seed=0)
     (moved, _), their_time = timed(lambda: reference.run_standard_evaluation(batch.inputs, batch.labels, batch_size=32))

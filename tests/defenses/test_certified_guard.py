@@ -14,6 +14,7 @@ from skelbbc import defenses as d
 from skelbbc.attacks import PGD
 from skelbbc.core.capabilities import has_certificate
 from skelbbc.core.errors import UsageError
+from skelbbc.core.examples import TensorExamples
 from skelbbc.core.generators import PerExampleGenerator
 from skelbbc.core.rejection import Rejecting
 from skelbbc.core.threats import L0, L1, L2, Linf
@@ -88,6 +89,21 @@ def test_the_outputs_do_not_jump_where_the_answer_changes():
     logits = shortlisted(small, victim, torch.tensor(1.0)).view(20, 1000, 5)
 
     assert logits.argmax(2).diff(dim=1).count_nonzero() > 10 and logits.diff(dim=1).abs().max() < 0.03
+
+
+@pytest.mark.parametrize(("misled", "warned"), [(0, False), (2, True), (6, False)])
+def test_a_tau_that_rests_on_a_few_clips_gets_a_warning(caplog, misled, warned):
+    """The validation labels are the victim's answers, which differ from the small network's on `misled` clips."""
+    model = guard(tau=0)
+    answers = model(CLIPS).argmax(1)
+    answers[:misled] = (answers[:misled] + 1) % 3
+    model.victim = Wrapped(
+        lambda clips: torch.eye(3)[answers][torch.cdist(clips.flatten(1), CLIPS.flatten(1)).argmin(1)]
+    )
+
+    model._choose_tau(TensorExamples(CLIPS, answers))
+
+    assert (model.tau > 0, "rests on very few clips" in caplog.text) == (misled > 0, warned)
 
 
 def test_tau_is_the_smallest_that_keeps_both_accuracies():

@@ -15,7 +15,7 @@ from skelbbc.core.capabilities import has_hooks
 from skelbbc.core.domain import Domain
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.examples import Examples, LabelledData, as_examples
-from skelbbc.core.models import accuracies_of, device_of, predict, weights_error
+from skelbbc.core.models import device_of, predict, weights_error
 from skelbbc.core.precision import full_precision
 from skelbbc.core.progress import log
 from skelbbc.core.threats import L2, Linf, Threat
@@ -31,6 +31,7 @@ from skelbbc.motion import MotionDomain
 from skelbbc.training.loop import seeded
 
 _HELD_OUT = 8  # one training example in this many chooses τ, if there are no validation examples
+_FEW = 3  # validation clips: a τ that gains no more over 0 gets a warning
 
 
 class CertifiedGuard(WithSmallNetwork[CertifiedGuardSettings]):
@@ -169,25 +170,18 @@ class CertifiedGuard(WithSmallNetwork[CertifiedGuardSettings]):
     def _choose_tau(self, val: Examples) -> None:
         small, victim = (predict(model, val, self.settings.batch_size) for model in (self.network, self.victim))
         self.tau = smallest_tau(small, victim, val.labels, self.settings.max_loss)
-        own, victims = (
-            100 * accuracies_of(predictions, val.labels)["accuracy"]
-            for predictions in (chosen(small, victim, self.shortlist_width.cpu()), victim.argmax(1))
+        own, alone, victims = (
+            int((predictions == val.labels).sum())
+            for predictions in (chosen(small, victim, self.shortlist_width.cpu()), small.argmax(1), victim.argmax(1))
         )
         log.info(
-            "τ is %g. Of %d validation clips it gets %.1f%% right, and the victim %.1f%%.",
-            self.tau,
-            len(val),
-            own,
-            victims,
+            "τ is %g. Of %d validation clips it gets %d right, and the victim %d.", self.tau, len(val), own, victims
         )
-        one_clip = math.ceil(1000 / int(val.labels.bincount()[val.labels].min()) / len(val.labels.unique())) / 10
-        if (lenient := smallest_tau(small, victim, val.labels, max(one_clip, self.settings.max_loss))) < self.tau:
+        if self.tau and own - alone <= _FEW:
             log.warning(
-                "τ rests on a single validation clip, which is worth up to %g points. With --max-loss %g it would be "
-                "%g, and more would be certified. More validation clips would make this choice surer.",
-                one_clip,
-                one_clip,
-                lenient,
+                "This τ rests on very few clips: with τ = 0 it gets %d right, and certifies more. `certify --on val` "
+                "shows the trade, and --tau sets another. More validation clips would make the choice surer.",
+                alone,
             )
 
     def _build(self, shape: torch.Size, classes: int, seed: int) -> BoundedNetwork:
