@@ -146,7 +146,7 @@ def test_a_black_box_is_attacked_by_queries_or_through_another_run_and_its_figur
         assert document("attack", *flags, CODE, "--eps", "50cm")["models"]["victim"]["fooled"]
     figures = document("evaluate", CODE)["models"]["victim"]
     assert [row["name"] for row in figures["attacks"]] == ["gradient-free", "basar", "substitute", "stored", "stored"]
-    assert [row["access"] for row in figures["attacks"][2:]] == ["gradients", "scores"]
+    assert [row["access"] for row in figures["attacks"][3:]] == ["gradients", "scores"]
     assert "pgd is left out" in call("evaluate", CODE, "--attack", "pgd").stderr
     assert not figures["reliable"]
     call("train", "--classifier", "net.py:box", "--data", clip_folder, "--frames", 12)
