@@ -70,6 +70,7 @@ def steps(device: str) -> list[Step]:
 
     parts = {name: part for name, part in PARTS.items() if part.takes_device}
     tests = ["-m", "pytest", str(HERE.parent / "tests"), "-m", "cuda", "-v", "--tb=short", "-n", "4"]
+    tests += ["--basetemp", "pytest"]  # or it would end by clearing away what earlier runs have left
     return [
         command("train", 90, f"train --classifier msg3d --data synthetic-ntu.h5 {size} --no-compile {job}"),
         command("basar", 35, f"attack basar --queries 200 {few}"),
