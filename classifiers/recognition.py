@@ -9,7 +9,7 @@ from skelbbc.core.weights import Weights
 
 OWN_MODEL = (
     "To bring it in as your own model, write a file that builds it with its authors' code, and give "
-    "--classifier FILE.py:NAME with these --weights. See docs/own-models.md."
+    "--classifier FILE.py:NAME with these --weights. See docs/guides/own-model.md."
 )
 
 # The first pattern that starts a key decides. A run's own file has a prefix for each of several streams.

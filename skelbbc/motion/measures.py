@@ -1,4 +1,4 @@
-"""How perceptible a change of motion is. docs/attacks.md defines each measure."""
+"""How perceptible a change of motion is. docs/guides/attack.md defines each measure."""
 
 import torch
 from torch import Tensor

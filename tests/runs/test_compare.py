@@ -200,7 +200,7 @@ def test_own_defences_are_imported_only_when_named_or_allowed(run, trained):
 
 
 def test_the_manuals_own_defences_work(run):
-    page = (Path(__file__).parents[2] / "docs/defenses.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs/guides/extend.md").read_text("utf-8")
     write(Path("manual.py"), page.split("```python")[1].split("```")[0])
     assert document("defend", "manual.py:Blurred", CODE)["models"]["blurred"]["clean_accuracy"] > 0.9
     found = document("defend", "manual.py:LogitPairing", CODE, "--set", "weight=0.01", "--steps", 1)

@@ -144,7 +144,7 @@ def test_each_published_row_and_column_has_a_method_or_a_reason(recipe):
             assert found.attack or found.threat or found.not_run
             if found.attack and (size := re.search(r" (0\.\d+|\d/255)$", title)):
                 assert found.attack.threat == domain.threat("linf", size[1])
-    assert f"| `{recipe.name}` |" in (ROOT / "docs/reproducing.md").read_text("utf-8")
+    assert f"| `{recipe.name}` |" in (ROOT / "docs/guides/reproduce.md").read_text("utf-8")
 
 
 @pytest.mark.slow
