@@ -1,4 +1,4 @@
-"""The records in `results/`, from which `tables.py` writes every table of the README and the manual."""
+"""The records in `results/`, from which `tables.py` writes the benchmark's tables."""
 
 import json
 import subprocess
@@ -87,6 +87,11 @@ def encode(accuracy: Tensor) -> str:
 
 def decode(outcomes: str) -> Tensor:
     return torch.tensor([int(each, 16) for each in outcomes], dtype=torch.float64) / 10
+
+
+def name(data: str, classifier: str, defense: str, seed: int) -> str:
+    """Of a row, and with `.json` of its record."""
+    return f"{data}_{classifier}_{defense}_seed{seed}"
 
 
 def write(path: Path, record: Mapping[str, object]) -> None:

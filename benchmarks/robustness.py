@@ -4,11 +4,11 @@ python benchmarks/robustness.py                                         # every 
 python benchmarks/robustness.py --data utd-mhad --defense pgd-at        # a new row, with three seeds
 python benchmarks/robustness.py --list
 
-Repeat a command to resume it. Several copies can run at once, and then share the work.
+Each new record also updates the tables of the README and the manual. Repeat a command to resume it.
+Several copies can run at once, and then share the work.
 """
 
 import argparse
-import logging
 import sys
 from collections.abc import Sequence
 from itertools import product
@@ -16,29 +16,14 @@ from pathlib import Path
 
 import filelock
 import records
+import tables
 import torch
-from robustness_row import NO_DEFENSE, Job, Protocol, measure
+from robustness_plan import BACKBONE, DEFENSES, PROTOCOLS, SEEDS, whole_benchmark
+from robustness_row import NO_DEFENSE, Job, measure
 
 from skelbbc import classifiers
+from skelbbc.core import progress
 from skelbbc.core.errors import SkelbbcError
-
-PROTOCOLS = {
-    each.data: each
-    for each in (
-        Protocol("utd-mhad", frames=60, size="small", defenses={"trades": {"epochs": "80"}}),
-        Protocol("nw-ucla", frames=30, size="small", victim={"epochs": "80"}, defenses={"trades": {"epochs": "60"}}),
-        Protocol("msrc-12", frames=30, size="tiny", limit=600, victim={"epochs": "20"}),
-    )
-}
-BACKBONE, OTHER_BACKBONES = "stgcn", ("sgn", "ctrgcn", "msg3d")
-DEFENSES = NO_DEFENSE, "bbc", "trades", "purifier", "certified-guard"
-SEEDS = 0, 1, 2
-
-
-def whole_benchmark() -> list[Job]:
-    cells = [(protocol, BACKBONE, seed) for seed in SEEDS for protocol in PROTOCOLS.values()]
-    cells += [(PROTOCOLS["utd-mhad"], backbone, SEEDS[0]) for backbone in OTHER_BACKBONES]
-    return [Job(protocol, backbone, defense, seed) for protocol, backbone, seed in cells for defense in DEFENSES]
 
 
 def chosen_jobs(options: argparse.Namespace) -> list[Job]:
@@ -64,6 +49,8 @@ def run_job(job: Job, options: argparse.Namespace) -> None:
         if not path.exists():
             records.write(path, measure(job, options.runs, options.device))
             print(f"Wrote {path}", flush=True)
+            if options.results == records.RESULTS:
+                tables.update()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -82,8 +69,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print(job.name) if options.list else run_job(job, options)
     except SkelbbcError as error:
         sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. Repeat the command to go on.")
 
 
 if __name__ == "__main__":
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X", level=logging.INFO)
-    main()
+    with progress.shown():
+        main()

@@ -73,7 +73,7 @@ class Job:
 
     @property
     def name(self) -> str:
-        return f"{self.protocol.data}_{self.classifier}_{self.defense_name}_seed{self.seed}"
+        return records.name(self.protocol.data, self.classifier, self.defense_name, self.seed)
 
 
 def measure(job: Job, root: Path, device: torch.device) -> Row:

@@ -29,7 +29,7 @@ from skelbbc.datasets.store.reader import FORMAT, Store, is_from_later_release
 from skelbbc.datasets.store.writer import tidy
 
 VERSION = 2  # of the preparation: raise it when the same files and options would give other clips
-SYNTHETIC = ("synthetic", synthetic_images.NAME)  # these need no files
+SYNTHETIC = (*synthetic.SETS, synthetic_images.NAME)  # these need no files
 _COMPANIONS = tuple(known.companion for known in NAMED.values() if known.companion)
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
@@ -68,8 +68,9 @@ def open_data(source: str | Path, options: DataOptions | None = None, *, strict:
     """Open a dataset, preparing raw files on first use.
 
     Args:
-        source: `synthetic` or `synthetic-images`, the name of a prepared dataset, a store file, or raw data: a folder,
-            an archive or a file. A name wins over a path that is spelt the same; `./name` is always the path.
+        source: `synthetic`, `synthetic-fine` or `synthetic-images`; the name of a prepared dataset; a store file; or
+            raw data: a folder, an archive or a file. A name wins over a path that is spelt the same, and `./name` is
+            always the path.
         options: What raw files do not say, such as their units or skeleton, and how to prepare them.
         strict: Whether a damaged clip or image is an error. By default it is skipped and counted.
 
@@ -84,10 +85,11 @@ def open_data(source: str | Path, options: DataOptions | None = None, *, strict:
     """
     options = options or DataOptions()
     name, path = _locate(source)
-    if name == "synthetic":
+    if name in synthetic.SETS:
         options.only("synthetic motion", "frames")
         key = digest([FORMAT.version, VERSION, synthetic.VERSION, options.given])
-        return _current(data_home() / "cache" / f"synthetic-{key}.h5", key, lambda: synthetic.plan(options))
+        kind = synthetic.SETS[name]
+        return _current(data_home() / "cache" / f"{name}-{key}.h5", key, lambda: synthetic.plan(options, kind))
     if name == synthetic_images.NAME:
         options.only("synthetic images")
         key = digest([FORMAT.version, VERSION, synthetic_images.VERSION])

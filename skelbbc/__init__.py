@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from skelbbc.compat import importer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Python started in a checkout finds this folder first, and it lacks the four packages that setup.py moves in.
 __path__ = pkgutil.extend_path(__path__, __name__)

@@ -117,7 +117,7 @@ def _list(document: "Overview") -> None:
     click.echo(f"These are in {document['folder']}." if stores else f"Nothing is prepared in {document['folder']}.")
     if missing := ", ".join(document["not_prepared"]):
         click.echo(f"Also known by name: {missing}. `skelbbc data info NAME` says where to get each.")
-    click.echo("`synthetic` and `synthetic-images` need no preparation.")
+    click.echo("`synthetic`, `synthetic-fine` and `synthetic-images` need no preparation.")
 
 
 @click.group("data", cls=options.Group)

@@ -10,11 +10,16 @@ if TYPE_CHECKING:
     from skelbbc.runs.records import DemoDocument
 
 
-def _certificates(document: "DemoDocument") -> None:
-    from skelbbc.viz.tables import certificates
+def _worst_case(document: "DemoDocument") -> None:
+    """The evaluation in brief. Its report has the rest."""
+    from skelbbc.viz.tables.evaluation import tables
 
-    output.tables(certificates.summary(document["certificates"])[0])
-    click.echo(f"\nWrote {document['certificates']['files']['report']}")
+    evaluation = document["evaluation"]
+    output.tables(*tables(evaluation))
+    click.echo()
+    output.say(evaluation["recommendation"]["headline"])
+    output.say("These clips are synthetic, so the figures say nothing about real data.")
+    click.echo(f"\nWrote {evaluation['files']['report']}")
 
 
 @click.command()
@@ -23,7 +28,7 @@ def _certificates(document: "DemoDocument") -> None:
 @options.device
 @options.as_json
 def demo(run: Path | None, seed: int, device: str, as_json: bool) -> None:
-    """Train, harden, attack, certify and render on synthetic motion, with no download."""
+    """Train, harden, attack, render and evaluate on synthetic motion, with no download."""
     from skelbbc import runs
 
-    output.emit(runs.demo(run=run, seed=seed, device=device), as_json, attack_table, _certificates, output.pictures)
+    output.emit(runs.demo(run=run, seed=seed, device=device), as_json, attack_table, _worst_case, output.pictures)

@@ -28,7 +28,11 @@ class _Arguments(TypedDict, total=False):
 
 
 @click.command()
-@click.option("--data", metavar="NAME|PATH", help="`synthetic`, `synthetic-images`, a prepared dataset, or raw data.")
+@click.option(
+    "--data",
+    metavar="NAME|PATH",
+    help="A prepared dataset, raw data, or `synthetic`, `synthetic-fine` or `synthetic-images`.",
+)
 @click.option(
     "--classifier",
     metavar="NAME",

@@ -17,7 +17,7 @@ from skelbbc.datasets.options import GivenOptions
 from skelbbc.evaluation.records import (
     AttackSummary,
 )
-from skelbbc.viz.documents import CertificateDocument, ModelCertificatesInFull
+from skelbbc.viz.documents import EvaluationDocument, ModelCertificatesInFull
 
 # The fields of a settings dataclass by name. A custom defence brings its own, so no list of keys could be complete.
 SettingValues = Mapping[str, object]
@@ -298,7 +298,7 @@ class AttackDocument(Header, AttackJob):
 
 class DemoDocument(AttackDocument):
     pictures: Sequence[Mapping[str, object]]  # as from `render`
-    certificates: CertificateDocument
+    evaluation: EvaluationDocument
 
 
 class ExportedInput(TypedDict):

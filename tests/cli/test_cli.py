@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -239,11 +240,14 @@ def test_the_demo_does_the_whole_job_and_calls_its_data_synthetic(monkeypatch):
     monkeypatch.setattr(runs.demonstration, "SETTINGS", {"epochs": 2, "iterations": 1, "heads": 1})
     monkeypatch.setattr(runs.demonstration, "PURIFIER", {"epochs": 1, "width": 8})
     monkeypatch.setattr(runs.demonstration, "CERTIFIED_GUARD", {"epochs": 1, "width": 8})
-    monkeypatch.setattr(runs.demonstration, "CLIPS", 13)
+    monkeypatch.setattr(runs.demonstration, "CLIPS", 8)
+    monkeypatch.setattr(runs.demonstration, "SMART", {"steps": 50})
+    monkeypatch.setattr(runs.demonstration, "SUITE", replace(runs.demonstration.SUITE, steps=2, short=1, queries=2))
 
     printed = call("demo").stdout
     assert "synthetic motion" in printed and all(f"\n{name} " in printed for name in ("victim", "bbc", "purifier"))
-    assert printed.count("\ncertified-guard ") == 3 and "Deterministic certificates" in printed
+    assert printed.count("\ncertified-guard ") == 3 and "Certified" in printed
+    assert len(list(Path().glob("runs/*/report.html"))) == 1
     assert len(list(Path().glob("runs/*/renders/*.gif"))) == 1
 
 

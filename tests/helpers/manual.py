@@ -12,7 +12,9 @@ from markdown_it import MarkdownIt
 from skelbbc.cli.main import main
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+DOCS = ROOT / "docs"
+PAGES = {"README": ROOT / "README.md"}
+PAGES |= {path.relative_to(DOCS).with_suffix("").as_posix(): path for path in sorted(DOCS.rglob("*.md"))}
 
 
 @cache

@@ -156,7 +156,8 @@ def prepared(tmp_path_factory):
         patch.setattr(demo, "train", lambda _, **options: runs.train("moves", **options | {"settings": BRIEF}))
         patch.setattr(demo, "PURIFIER", {"updates": 2, "width": 8})
         patch.setattr(demo, "CERTIFIED_GUARD", {"epochs": 1, "width": 8})
-        patch.setattr(demo, "attack", partial(runs.attack, settings={"steps": 2}))
+        patch.setattr(demo, "SMART", {"steps": 2})
+        patch.setattr(demo, "SUITE", replace(demo.SUITE, steps=2, short=1, queries=2))
         patch.setattr(demo, "render", partial(runs.render, format="png", frames=2))
         patch.setitem(train_discriminator.__kwdefaults__, "steps", 2)
         for name, suite in SUITES.items():

@@ -1,9 +1,12 @@
 """The manual's links lead somewhere, its commands parse, and its examples run on synthetic files."""
 
+import json
 import re
+import runpy
 import shutil
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -13,43 +16,69 @@ import pytest
 from click.testing import CliRunner
 from helpers import manual_files as files
 from helpers.commands import call
-from helpers.manual import PAGES, ROOT, anchors, blocks, commands, links, overridden, parse, spans
+from helpers.manual import DOCS, PAGES, ROOT, anchors, blocks, commands, links, overridden, parse, spans
 
 from skelbbc.cli.main import main
 from skelbbc.core.settings import setting_types
 from skelbbc.defenses import BBCSettings
 from skelbbc.evaluation import SUITES
 
-# The pages whose commands are run, each with the files that it names, or "run" if it takes a trained run as given.
-RUN = {
-    "own-data": (files.clips, files.mocap, files.poses),
-    "own-models": (files.poses, files.detector),
-    "extending": (files.clips,),
-    "evaluation": ("run",),
-    "defenses": ("run",),
-    "post-train": ("run",),
+# What makes the files that a page names. "run" is for a page that takes a trained run as given.
+NEEDS = {
+    "README": (files.ntu,),
+    "concepts/bbc": ("run",),
+    "guides/attack": ("run",),
+    "guides/certify": ("run",),
+    "guides/checkpoints": (files.checkpoints,),
+    "guides/compare": ("run", files.two_runs, files.utd_mhad),
+    "guides/data": (files.ntu, partial(files.clips, "my-clips")),
+    "guides/datasets": (files.nw_ucla,),
+    "guides/defend": ("run",),
+    "guides/deploy": ("run",),
+    "guides/evaluate": ("run",),
+    "guides/extend": (files.clips,),
+    "guides/images": (files.pictures,),
+    "guides/own-data": (files.clips, files.mocap, files.poses, files.estimator_output),
+    "guides/own-model": (files.poses, files.detector),
+    "guides/render": (files.attacked_run,),
+    "guides/reproduce": (files.prepared_ntu, files.utd_mhad),
+    "guides/scale": (files.prepared_ntu,),
+    "guides/transfer": (files.utd_mhad,),
+    "reference/bbc": ("run",),
+    "tutorials/published-checkpoint": (files.gesture_checkpoint,),
+}
+# What a block that holds this text takes as given.
+BEFORE = {
+    "six successes of median size": files.attacked_image_run,
+    "export --format bvh": lambda: shutil.rmtree("runs/images"),
 }
 # The variables that a page's Python blocks take as given, for each block in turn.
-GIVEN = {"distance": [files.motion_batches], "rendering": [files.motion_arrays, files.image_arrays]}
+GIVEN = {"reference/bbc": [files.motion_batches], "guides/render": [files.motion_arrays, files.image_arrays]}
 # Every command that has one of these flags gets it, in place of its own.
-LESS_WORK = "--size=tiny --epochs=1 --iterations=1 --heads=2 --steps=2 --limit=4 --draws=16 --no-published"
+LESS_WORK = "--size=tiny --epochs=1 --iterations=1 --heads=2 --steps=2 --queries=30 --limit=4 --draws=16 --no-published"
 # But not those that it would refuse, where its line matches one of these.
 REFUSES = {
-    r"\.py:|^compare(?!.* --data)": ["--size"],
+    r"\.py:|--weights|^compare(?!.* --data)": ["--size"],
     r"^defend \S*\.py:": ["--epochs", "--steps"],
     r"^defend (guard|purifier)$": ["--steps"],  # a later `compare` must find the settings that it asks for
-    "^certify --model certified-guard": ["--epochs"],
-    "--weights": ["--epochs"],
-    "--defense none": ["--iterations", "--heads"],
-    "export --out": ["--limit"],
+    "^certify --model certified-guard|--weights|^compare --run": ["--epochs"],
+    "--defense (none|purifier)": ["--iterations", "--heads"],
+    "export(?!.* --limit)|--clip": ["--limit"],
+    "^attack (?!basar)": ["--queries"],
+    "^attack basar": ["--steps"],
 }
-WITH_PYTHON = [page for page, path in PAGES.items() if any(language == "python" for language, _, _ in blocks(path))]
+# The commands of the results need downloads, and the generated reference has only their forms.
+RUN = [page for page in PAGES if not re.match("results|reference/(commands|python)", page)]
 
 every_page = pytest.mark.parametrize("page", PAGES)
 
 
 def shell_commands(page):
-    return [words for language, _, text in blocks(PAGES[page]) if language != "python" for words in commands(text)]
+    return [words for language, _, text in blocks(PAGES[page]) if language == "sh" for words in commands(text)]
+
+
+def has_examples(page):
+    return bool(shell_commands(page)) or any(language == "python" for language, _, _ in blocks(PAGES[page]))
 
 
 def run_command(words):
@@ -69,8 +98,10 @@ def run_page(page):
         if language == "python":
             names |= next(given, dict)()
             exec(compile("\n" * (line - 1) + text, PAGES[page], "exec"), names)
-        elif page in RUN:
-            for words in commands(text):
+        elif language == "sh":
+            for need in (need for words, need in BEFORE.items() if words in text):
+                need()
+            for words in (words for words in commands(text) if words[:2] != ["data", "fetch"]):
                 run_command(words)
     return names
 
@@ -80,7 +111,7 @@ def save_examples():
     for language, _, text in (block for path in PAGES.values() for block in blocks(path)):
         if language == "python" and (name := re.match(r"# (\w+\.py)\n", text)):
             Path(name[1]).write_text(text, "utf-8")
-    (defence,) = [text for _, _, text in blocks(PAGES["defenses"]) if "class Blurred" in text]
+    (defence,) = [text for _, _, text in blocks(PAGES["guides/extend"]) if "class Blurred" in text]
     Path("defence.py").write_text(defence, "utf-8")
 
 
@@ -104,6 +135,8 @@ def desk(tmp_path, monkeypatch, own_home):
         monkeypatch.setitem(SUITES, name, replace(suite, steps=2, short=1, queries=2, eot=2))
     monkeypatch.setattr("skelbbc.defenses.bbc.settings.ITERATIONS", 1)  # for commands without a flag for these
     monkeypatch.setattr("skelbbc.defenses.post_train.base._MOST_EPOCHS", 1)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     save_examples()
     yield tmp_path
     sys.modules.pop("attack", None)
@@ -136,6 +169,12 @@ def test_commands_parse_and_scripts_exist(page):
     assert faults + [f"no file {script}" for script in scripts if not (ROOT / script).is_file()] == []
 
 
+@every_page
+def test_every_block_names_its_language(page):
+    """Or its commands would not be run."""
+    assert all(language for language, _, _ in blocks(PAGES[page]))
+
+
 def test_commands_are_found_wherever_a_shell_would_run_them():
     text = "A=1 skelbbc runs  # x\ntorchrun -m -- skelbbc train \\\n --data 'a b' && skelbbc demo | cat\ncd skelbbc"
     assert commands(text) == [["runs"], ["train", "--data", "a b"], ["demo"]]
@@ -148,14 +187,12 @@ def test_a_wrong_command_does_not_parse(wrong):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted({*RUN, *WITH_PYTHON} - {"python"}))
+@pytest.mark.parametrize("page", [page for page in RUN if has_examples(page) and page != "guides/python"])
 def test_examples_run(page, desk, request):
-    named = {word for words in shell_commands(page) for word in words} if page in RUN else set()
-    if any(word.endswith(".onnx") for word in named):
-        pytest.importorskip("onnxscript")
-    if "utd-mhad" in named:  # synthetic clips in its layout stand in for it
-        call("data", "prepare", "utd-mhad", request.getfixturevalue("clip_folder"))
-    for need in RUN.get(page, ()):
+    for ending, package in (".onnx", "onnxscript"), (".mp4", "av"):
+        if any(word.endswith(ending) for words in shell_commands(page) for word in words):
+            pytest.importorskip(package)
+    for need in NEEDS.get(page, ()):
         if need == "run":
             shutil.copytree(request.getfixturevalue("trained") / "runs", "runs")
         else:
@@ -169,10 +206,30 @@ def test_examples_run(page, desk, request):
 
 @pytest.mark.slow
 def test_the_python_page_runs_and_its_attacks_work(desk):
-    names = run_page("python")
+    names = run_page("guides/python")
 
     for result in (names["result"], names["signed"]):
         assert result.robust.sum() < result.correct.sum()
+
+
+@pytest.mark.slow
+def test_the_notebook_runs(desk):
+    pytest.importorskip("IPython")
+    cells, names = json.loads((DOCS / "tutorials/first-report.ipynb").read_text("utf-8"))["cells"], {}
+    for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+        exec("".join(cell["source"]), names)
+        if cell["metadata"].get("tags") == ["parameters"]:
+            names |= {"EPOCHS": 3, "UPDATES": 10, "CLIPS": 8}
+
+    assert names["report"].metrics["count"] == 8
+    assert Path(names["picture"]["file"]).exists() and Path("first-report/report.html").exists()
+
+
+def test_the_reference_is_what_the_source_gives():
+    pages = runpy.run_path(str(DOCS / "tools/reference.py"))["pages"]()
+    stale = [path.name for path, text in pages.items() if not path.exists() or path.read_text("utf-8") != text]
+    assert stale == [], "run python docs/tools/reference.py"
+    assert set((DOCS / "reference/python").iterdir()) < set(pages)
 
 
 def test_the_formats_page_names_all_that_is_written(desk, trained, own_home):
@@ -186,12 +243,14 @@ def test_the_formats_page_names_all_that_is_written(desk, trained, own_home):
             written |= {*file, *file.get("sizes", ())}
 
     assert {"clips", "adversarial", "model.json"} < written
-    assert written - set(re.findall(r"[\w.*-]+", PAGES["formats"].read_text("utf-8"))) == set()
+    assert written - set(re.findall(r"[\w.*-]+", PAGES["reference/formats"].read_text("utf-8"))) == set()
 
 
 def test_the_bbc_page_gives_every_setting_with_each_recipes_value():
     documented = {"paper": {}, "authors": {}}
-    for names, *columns in re.findall(r"^\| (`.*?`) \| (.*?) \| (.*?) \|", PAGES["bbc"].read_text("utf-8"), re.M):
+    for names, *columns in re.findall(
+        r"^\| (`.*?`) \| (.*?) \| (.*?) \|", PAGES["reference/bbc"].read_text("utf-8"), re.M
+    ):
         names = names.replace("`", "").split(", ")
         names = [names[0].split("_")[0] + name if name.startswith("_") else name for name in names]
         for values, column in zip(documented.values(), columns, strict=True):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import reports
 from helpers.commands import call, document
+from helpers.manual import PAGES, blocks
 from helpers.motion_files import write
 from helpers.toys import linear
 from scipy import stats
@@ -200,12 +201,12 @@ def test_own_defences_are_imported_only_when_named_or_allowed(run, trained):
 
 
 def test_the_manuals_own_defences_work(run):
-    page = (Path(__file__).parents[2] / "docs/guides/extend.md").read_text("utf-8")
-    write(Path("manual.py"), page.split("```python")[1].split("```")[0])
+    (example,) = [text for _, _, text in blocks(PAGES["guides/extend"]) if "class Blurred" in text]
+    write(Path("manual.py"), example)
     assert document("defend", "manual.py:Blurred", CODE)["models"]["blurred"]["clean_accuracy"] > 0.9
     found = document("defend", "manual.py:LogitPairing", CODE, "--set", "weight=0.01", "--steps", 1)
     assert found["models"]["logitpairing"]["clean_accuracy"] > 0.9
-    assert all(f"`{kind}`" in page for kind in DEFENSES)
+    assert all(f"`{kind}`" in PAGES["reference/defenses"].read_text("utf-8") for kind in DEFENSES)
 
 
 @pytest.mark.slow

@@ -184,7 +184,45 @@ def fall(time: Tensor, manner: Tensor) -> Pose:
     return {**_through(time, {0.12: {}, 0.52: buckling, 0.8: lying}), "topple": 89 * dropped}
 
 
-ACTIONS: dict[str, Action] = {
-    action.__name__.replace("_", " "): action
-    for action in (walk, run, wave, clap, punch, throw, kick, jump, squat, pick_up, sit_down, stand_up, fall)
-}
+# The actions of the finer set lie a few centimetres from `stroll` or from `sit_down`, but for the fall.
+
+
+def stroll(time: Tensor, manner: Tensor) -> Pose:
+    return _gait(time, 0.1 * manner)
+
+
+def _altered(time: Tensor, manner: Tensor, gains: Mapping[str, float], added: Pose) -> Pose:
+    """A stroll in which some channels are scaled, and others are shifted."""
+    pose = {channel: gains.get(channel, 1.0) * value for channel, value in stroll(time, manner).items()}
+    return _mix((1.0, pose), (1.0, added))
+
+
+def limp(time: Tensor, manner: Tensor) -> Pose:
+    return _altered(time, manner, {"right_knee": 0.35, "right_toes": 0.3}, {})
+
+
+def shuffle(time: Tensor, manner: Tensor) -> Pose:
+    return _altered(
+        time, manner, {f"{side}_{joint}": 0.55 for side in ("left", "right") for joint in ("thigh", "knee")}, {}
+    )
+
+
+def stoop(time: Tensor, manner: Tensor) -> Pose:
+    return _altered(time, manner, {}, {"lean": 14.0, "nod": 18.0})
+
+
+def waddle(time: Tensor, manner: Tensor) -> Pose:
+    return _altered(time, manner, {}, {"straddle": 6.0, "tilt": 5 * (2 * math.pi * (1.5 * time + 0.7 * manner)).sin()})
+
+
+def stumble(time: Tensor, manner: Tensor) -> Pose:
+    tripped: Pose = {"lean": 20, "knee": 20, "thigh": 12, "raise": 35}
+    return _altered(time, manner, {}, _through(time, {0.3: {}, 0.5: tripped, 0.75: {}}))
+
+
+def _by_name(*actions: Action) -> dict[str, Action]:
+    return {action.__name__.replace("_", " "): action for action in actions}
+
+
+ACTIONS = _by_name(walk, run, wave, clap, punch, throw, kick, jump, squat, pick_up, sit_down, stand_up, fall)
+FINE_ACTIONS = _by_name(stroll, limp, shuffle, stoop, waddle, stumble, sit_down, fall)

@@ -1,12 +1,14 @@
 """Seeded synthetic motion on the NTU skeleton: varied bodies perform the actions in front of a noisy depth camera."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from skelbbc.core.errors import UsageError
-from skelbbc.datasets.catalog.synthetic.actions import ACTIONS
+from skelbbc.datasets.catalog.synthetic.actions import ACTIONS, FINE_ACTIONS, Action
 from skelbbc.datasets.flow import Flow, Motion, Segment, whole
 from skelbbc.datasets.formats.recording import Recording
 from skelbbc.datasets.options import DataOptions
@@ -22,6 +24,23 @@ from skelbbc.motion.resample import FRAMES
 CLASSES: tuple[str, ...] = tuple(ACTIONS)
 FPS: float = 30.0  # of a 60-frame clip; other lengths sample the same two seconds
 VERSION = 1  # raise it whenever the output changes, so that stored copies are made again
+
+
+@dataclass(frozen=True)
+class MotionSet:
+    """A built-in set of synthetic motion."""
+
+    name: str
+    actions: Mapping[str, Action]
+    frames: int = FRAMES  # of its clips, unless the user asks for others
+    habits: float = 1.0  # scales how much performers differ in their vigour and posture
+    noise: float = 1.0  # scales the camera's errors
+    turn: float = 50.0  # the most degrees by which a performer faces away from the camera
+
+
+EVERYDAY = MotionSet("synthetic", ACTIONS)
+FINE = MotionSet("synthetic-fine", FINE_ACTIONS, frames=30, habits=0.5, noise=0.1, turn=15.0)
+SETS = {each.name: each for each in (EVERYDAY, FINE)}
 
 # Each joint's place against its parent in metres, on the right side of a person 1.75 m tall who faces -z.
 _OFFSETS = {
@@ -72,11 +91,11 @@ _OPPOSITE = [
 class _Dice:
     """Random values for each clip, from a private stream."""
 
-    def __init__(self, seed: int, subjects: Tensor, labels: Tensor) -> None:
+    def __init__(self, seed: int, subjects: Tensor, labels: Tensor, classes: int) -> None:
         self.generator = torch.Generator().manual_seed(seed)
         self.owners = {
             "subject": subjects - 1,
-            "habit": (subjects - 1) * len(CLASSES) + labels,  # one subject's way of doing one action
+            "habit": (subjects - 1) * classes + labels,  # one subject's way of doing one action
             "take": torch.arange(len(labels)),
         }
 
@@ -99,7 +118,9 @@ class _Dice:
         return torch.exp(-1.3 * (time[:, None] - centres) ** 2) @ self.normal(len(self.owners["take"]), knots, size)
 
 
-def generate(*, subjects: int = 16, takes: int = 4, frames: int = 60, seed: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+def generate(
+    *, subjects: int = 16, takes: int = 4, frames: int = 60, seed: int = 0, kind: MotionSet = EVERYDAY
+) -> tuple[Tensor, Tensor, Tensor]:
     """Synthetic clips, their labels and their subjects (from 1), with `takes` clips for each subject and class.
 
     The clips are float32 (clips, 1, frames, 25, 3) in metres, in the space of a camera about 3 m away: y up, and z
@@ -109,20 +130,20 @@ def generate(*, subjects: int = 16, takes: int = 4, frames: int = 60, seed: int 
         if count < least:
             raise UsageError(f"Synthetic motion needs {name} to be at least {least}, not {count}.")
     people, labels, _ = torch.cartesian_prod(
-        torch.arange(1, subjects + 1), torch.arange(len(CLASSES)), torch.arange(takes)
+        torch.arange(1, subjects + 1), torch.arange(len(kind.actions)), torch.arange(takes)
     ).T.contiguous()
-    dice = _Dice(seed, people, labels)
-    pose = _personalise(_perform(labels, frames, dice), dice)
+    dice = _Dice(seed, people, labels, len(kind.actions))
+    pose = _personalise(_perform(kind.actions, labels, frames, dice), dice, kind.habits)
     joints = _place(_articulate(_bodies(dice), pose), pose)
     left_handed = dice.uniform("subject", 0, 1)[..., None, None] < 0.2
     joints = torch.where(left_handed, joints[:, :, _OPPOSITE] * joints.new_tensor([-1, 1, 1]), joints)
-    return _sense(_view(joints, dice), dice)[:, None], labels, people
+    return _sense(_view(joints, dice, kind.turn), dice, kind.noise)[:, None], labels, people
 
 
-def plan(options: DataOptions) -> Plan[int]:
+def plan(options: DataOptions, kind: MotionSet = EVERYDAY) -> Plan[int]:
     """Odd subjects train and even ones test. The generator's seed is fixed, so `--seed` does not change the data."""
-    raw, labels, subjects = (values.numpy() for values in generate(frames=FRAMES))
-    shaper = Shaper(NTU, options.frames or FRAMES)
+    raw, labels, subjects = (values.numpy() for values in generate(frames=FRAMES, kind=kind))
+    shaper = Shaper(NTU, options.frames or kind.frames)
 
     def read(row: int) -> Recording:
         return Recording(raw[row].astype(float))
@@ -130,15 +151,15 @@ def plan(options: DataOptions) -> Plan[int]:
     def cut(motion: Motion[int]) -> list[Segment]:
         row, subject = motion.source, int(subjects[motion.source])
         split = "train" if subject % 2 else "test"
-        return whole(motion, ClipInfo(f"synthetic-{row:04d}", int(labels[row]), str(subject), split))
+        return whole(motion, ClipInfo(f"{kind.name}-{row:04d}", int(labels[row]), str(subject), split))
 
     flow = Flow(read, tracking.as_listed, Convention(NTU, FPS), cut, shaper)
     steps = [f"generate synthetic motion, version {VERSION}", *shaper.steps]
-    description = Description("synthetic", CLASSES, NTU, FPS, steps, synthetic=True, rules="synthetic")
+    description = Description(kind.name, tuple(kind.actions), NTU, FPS, steps, synthetic=True, rules="synthetic")
     return Plan(description, shaper.frames, range(len(raw)), flow.clips, parallel=False)
 
 
-def _perform(labels: Tensor, frames: int, dice: _Dice) -> dict[str, Tensor]:
+def _perform(actions: Mapping[str, Action], labels: Tensor, frames: int, dice: _Dice) -> dict[str, Tensor]:
     """Every channel (clips, frames) of each clip's action, at its own speed and onset."""
     clock = torch.linspace(-0.5, 0.5, frames, dtype=torch.float32)
     speed = 1.1 + dice.around(subject=0.1, habit=0.08, take=0.08)
@@ -147,7 +168,7 @@ def _perform(labels: Tensor, frames: int, dice: _Dice) -> dict[str, Tensor]:
     limbs = (*_ARM, "thigh", "knee", "straddle", "toes", "loose")
     names = ["lean", "turn", "tilt", "nod", "topple", "steady", "lift", "travel"]
     channels = {name: torch.zeros_like(time) for name in names + [f"{s}_{limb}" for s in _SIDES for limb in limbs]}
-    for label, action in enumerate(ACTIONS.values()):
+    for label, action in enumerate(actions.values()):
         rows = labels == label
         for name, value in action(time[rows], manner[rows]).items():
             for channel in [f"{side}_{name}" for side in _SIDES] if name in limbs else [name]:
@@ -155,7 +176,7 @@ def _perform(labels: Tensor, frames: int, dice: _Dice) -> dict[str, Tensor]:
     return channels
 
 
-def _personalise(pose: dict[str, Tensor], dice: _Dice) -> dict[str, Tensor]:
+def _personalise(pose: dict[str, Tensor], dice: _Dice, habits: float) -> dict[str, Tensor]:
     """Add each performer's vigour, posture and fidgeting. The legs share theirs, so both feet stay on the floor."""
     frames = pose["lean"].shape[1]
     vigour = 0.97 + dice.around(subject=0.07, take=0.07)
@@ -165,7 +186,7 @@ def _personalise(pose: dict[str, Tensor], dice: _Dice) -> dict[str, Tensor]:
         posture = scatter * dice.around(subject=1, habit=1)
         for channel in [name] if name in pose else [f"{side}_{name}" for side in _SIDES]:
             fidget = 0.5 * scatter * dice.drift(frames)[..., 0] if name in pose or name in _ARM else 0
-            freedom = 1 - pose["steady"] if name in _ARM else 1
+            freedom = habits * (1 - pose["steady"] if name in _ARM else 1)
             pose[channel] = pose[channel] + ease + freedom * ((gain - 1) * pose[channel] + posture + fidget)
     return pose
 
@@ -229,9 +250,9 @@ def _place(joints: Tensor, pose: dict[str, Tensor]) -> Tensor:
     return joints + path[:, :, None]
 
 
-def _view(joints: Tensor, dice: _Dice) -> Tensor:
+def _view(joints: Tensor, dice: _Dice, turn: float) -> Tensor:
     """From the floor's space to that of a camera that stands about 1 m high and is not quite level."""
-    yaw = dice.around(take=math.radians(50))
+    yaw = dice.around(take=math.radians(turn))
     tilt, roll = dice.around(take=math.radians(3)), dice.around(take=math.radians(1))
     heading = rotation_matrices(torch.cat([0 * yaw, yaw, 0 * yaw], -1))
     camera = rotation_matrices(torch.cat([tilt, 0 * tilt, roll], -1))
@@ -239,11 +260,11 @@ def _view(joints: Tensor, dice: _Dice) -> Tensor:
     return ((joints.flatten(1, 2) @ heading.mT + spot[:, None]) @ camera.mT).view_as(joints)
 
 
-def _sense(joints: Tensor, dice: _Dice) -> Tensor:
+def _sense(joints: Tensor, dice: _Dice, noise: float) -> Tensor:
     """Add a depth camera's errors: jitter, slow drift and rare slips, all worst in depth and at hands and feet."""
     clips, frames, count, _ = joints.shape
     size = joints.new_tensor([_JITTER.get(part, _TRUNK_JITTER) for part in _PARTS])[:, None]
     size = size * joints.new_tensor([0.8, 0.8, 1.2]) * dice.uniform("take", 0.6, 1.3)[..., None, None]
     slips = dice.normal(clips, frames, count, 1) > 2.6  # about one joint in 200
     jitter = dice.normal(*joints.shape) * (1 + 4 * slips)
-    return joints + size * (jitter + 1.5 * dice.drift(frames, count * 3, knots=8).view_as(joints))
+    return joints + noise * size * (jitter + 1.5 * dice.drift(frames, count * 3, knots=8).view_as(joints))

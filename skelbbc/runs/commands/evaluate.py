@@ -34,7 +34,7 @@ from skelbbc.viz.tables.evaluation import write_tables
 
 @plugins.one_command()
 def evaluate(
-    suite: str = "standard",
+    suite: str | Suite = "standard",
     *,
     run: Run | str | Path | None = None,
     models: tuple[str, ...] = (),
@@ -59,8 +59,8 @@ def evaluate(
     Stored results are reused, so the same call resumes an interrupted one.
 
     Args:
-        suite: `quick`; `standard`; `thorough`, which attacks every example in full; or `paper`, which adds the
-            published attacks to `standard`.
+        suite: `quick`; `standard`; `thorough`, which attacks every example in full; `paper`, which adds the
+            published attacks to `standard`; or a `Suite`.
         run: The run, or its folder. The default is the newest under `./runs`.
         models: The names of the models to evaluate. The default is all.
         eps: The budget with its unit, such as `5mm`. The default is 10 mm, 0.6% of body height in 2-D, or 8/255.
@@ -89,7 +89,8 @@ def evaluate(
         >>> found["threat"]["text"], found["models"]["victim"]["count"], sorted(found["files"])
         ('L∞ 5 mm', 2, ['csv', 'json', 'latex', 'markdown', 'report'])
     """
-    plan, run = choose("suite", suite, SUITES), Run.open(run)
+    plan = suite if isinstance(suite, Suite) else choose("suite", suite, SUITES)
+    run = Run.open(run)
     target = run.path if out is None else Path(out).expanduser()
     page = target if target.suffix.lower() == ".html" and not target.is_dir() else target / "report.html"
     if any(folder.is_file() for folder in page.parents):

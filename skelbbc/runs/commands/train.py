@@ -79,7 +79,7 @@ def train(
     The same call resumes an unfinished run.
 
     Args:
-        data: `synthetic`, `synthetic-images`, a prepared dataset's name or file, or raw data.
+        data: `synthetic`, `synthetic-fine`, `synthetic-images`, a prepared dataset's name or file, or raw data.
         classifier: A built-in classifier, or your own as `file.py:Name`, `package.module:Name` or `model.onnx`. The
             default is the backbone that `weights` are for, else `stgcn`, or `resnet18` for images.
         size: Of a built-in classifier: `full`, `small` or `tiny`. The default is `full` on a GPU, for NTU and for

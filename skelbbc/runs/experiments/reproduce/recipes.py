@@ -115,7 +115,7 @@ _RECIPES = (
         "eot-smart",
         "X",
         "BBC under SMART with averaged gradients",
-        ("Our BBC uses all its heads in every pass, so averaging over draws changes nothing.",),
+        ("Our BBC is deterministic, so the gradients are averaged over points on the way from the clean clip.",),
     ),
     Recipe(
         "trades-budget",
