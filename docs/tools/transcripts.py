@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 BLOCK = re.compile(r"```(?P<language>sh|python)\n(?P<code>.*?)```\n(?P<output>\n```text\n.*?```\n)?", re.S)
-REPORT_SIZE = "1100,1250"
+REPORT_SIZE = "1100,1190"
 
 
 def run_block(block: re.Match[str], folder: Path) -> str:

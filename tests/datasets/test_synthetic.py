@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from skelbbc.core.errors import UsageError
-from skelbbc.datasets.catalog.synthetic.generator import CLASSES, generate
+from skelbbc.datasets import open_data
+from skelbbc.datasets.catalog.synthetic.generator import CLASSES, FINE, generate
 from skelbbc.motion.kinematics import bone_lengths
 from skelbbc.motion.layouts import NTU
 
@@ -126,3 +127,34 @@ def test_a_simple_classifier_does_well_but_not_perfectly_on_other_subjects(data)
     known = subjects <= 8
     guesses = labels[known][torch.cdist(features[~known], features[known]).argmin(1)]
     assert 0.5 < (guesses == labels[~known]).float().mean() < 0.97
+
+
+def test_the_first_set_is_what_release_0_1_0_generated():
+    clips, _, _ = generate(subjects=2, takes=1, frames=9)
+    assert clips.double().abs().mean((0, 1, 2, 3)).tolist() == pytest.approx([0.342257, 0.398437, 2.976518], abs=1e-5)
+
+
+def test_the_fine_gaits_differ_from_a_stroll_as_their_names_say():
+    clips, labels, _ = generate(subjects=12, takes=2, kind=FINE)
+
+    def of(action, first, second):
+        """The distance between two joints, as (clips, frames)."""
+        chosen = clips[labels == list(FINE.actions).index(action), 0]
+        return (chosen[:, :, NTU.joints.index(first)] - chosen[:, :, NTU.joints.index(second)]).norm(dim=-1)
+
+    def step(action):
+        return of(action, "left_ankle", "right_ankle").amax(1).mean()
+
+    def bend(action, side):
+        return of(action, f"{side}_hip", f"{side}_ankle").std(1).mean()
+
+    assert step("shuffle") < 0.75 * step("stroll")
+    assert bend("limp", "right") != pytest.approx(bend("limp", "left"), rel=0.2)
+    assert bend("stroll", "right") == pytest.approx(bend("stroll", "left"), rel=0.2)
+    assert of("waddle", "left_knee", "right_knee").mean() > of("stroll", "left_knee", "right_knee").mean() + 0.04
+
+
+def test_the_fine_set_is_called_synthetic():
+    about = (store := open_data("synthetic-fine")).description
+    assert (about.name, about.synthetic, len(store), store.shape[1]) == ("synthetic-fine", True, 512, 30)
+    assert {"fall", "stumble"} < set(about.classes) and open_data("synthetic").shape[1] == 60

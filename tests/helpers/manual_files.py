@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import scipy.io
 import torch
+from PIL import Image
 
 from helpers import estimator_files, image_files, pyskl_files
 from helpers.commands import call
@@ -20,6 +21,10 @@ from skelbbc.motion import SKELETONS
 
 NTU = SKELETONS["ntu"]
 TAKES = list(itertools.product({"fall": 0.5, "walk": 0.05}.items(), range(1, 9)))
+
+
+def run(line):
+    call(*line.split())
 
 
 def clips(folder="clips"):
@@ -89,10 +94,6 @@ def nw_ucla():
     call("data", "prepare", "nw-ucla", "ucla", "--frames", 12)
 
 
-def gesture_checkpoint():
-    torch.save(pyskl_files.checkpoint(SKELETONS["hand-21"], 40, channels=2)[1], "hagrid.pth")
-
-
 def checkpoints():
     ntu("nturgbd")
     torch.save(classifiers.create("msg3d", NTU, 60, size="tiny").state_dict(), "ntu60-xsub-bone.pt")
@@ -100,7 +101,6 @@ def checkpoints():
     people = [estimator_files.filmed(estimator_files.walker("coco-17", seed=n))[None] for n in range(12)]
     points, scores = [each[..., :2] for each in people], [each[..., 2] for each in people]
     pyskl_files.write_annotations(Path("ntu60_hrnet.pkl"), points, scores, img_shape=(480, 640))
-    gesture_checkpoint()
     for gesture, n in itertools.product(("palm", "fist"), range(4)):
         hand = estimator_files.hand(10)[..., :2] * [1, -1 - (gesture == "palm")] + [0.7, 0.4]
         write(Path(f"hands/{gesture}/{n}.npy"), hand + np.random.default_rng(n).normal(0, 0.003, hand.shape))
@@ -114,49 +114,17 @@ def two_runs():
 def attacked_run():
     """On clips in UTD-MHAD's layout, with two raw recordings beside it."""
     utd_mhad()
-    call(
-        *[
-            "train",
-            "--data",
-            "utd-mhad",
-            "--size",
-            "tiny",
-            "--epochs",
-            "30",
-            "--iterations",
-            "1",
-            "--heads",
-            "2",
-            "--run",
-            "runs/first",
-        ]
-    )
-    call(*["attack", "smart", "--set", "rate=2", "--set", "max_step=1", "--steps", "50"])
-    call(*["data", "export", "utd-mhad", "--format", "bvh", "--limit", "1", "--out", "bvh"])
+    run("train --data utd-mhad --size tiny --epochs 30 --iterations 1 --heads 2 --run runs/first")
+    run("attack smart --set rate=2 --set max_step=1 --steps 50")
+    run("data export utd-mhad --format bvh --limit 1 --out bvh")
     next(Path("bvh").glob("*.bvh")).rename("walk.bvh")
     write(Path("fall.csv"), wide_table(open_data("utd-mhad")[0][0][0].numpy() + 1, SKELETONS["utd-mhad"].joints))
 
 
 def attacked_image_run():
     pictures()
-    call(
-        *[
-            "train",
-            "--data",
-            "mine.npz",
-            "--classifier",
-            "resnet20",
-            "--size",
-            "tiny",
-            "--epochs",
-            "3",
-            "--iterations",
-            "0",
-            "--run",
-            "images",
-        ]
-    )
-    call(*["attack", "pgd", "--eps", "1", "--steps", "10", "--run", "images"])
+    run("train --data mine.npz --classifier resnet20 --size tiny --epochs 3 --iterations 0 --run images")
+    run("attack pgd --eps 1 --steps 10 --run images")
     Path("images").rename("runs/images")
 
 
@@ -164,8 +132,8 @@ def pictures():
     images = image_files.pictures(24, 16, 16)
     np.savez("mine.npz", x=images, y=np.arange(24) % 2)
     for n, image in enumerate(images):
-        write(Path(f"photos/{('cat', 'dog')[n % 2]}/{n}.png"), image_files.encoded(image))
-    write(Path("photo.jpg"), image_files.encoded(images[0], "JPEG"))
+        write(Path(f"photos/{('cat', 'dog')[n % 2]}/{n}.png"), image_files.encoded(Image.fromarray(image)))
+    write(Path("photo.jpg"), image_files.encoded(Image.fromarray(images[0]), "JPEG"))
     write(Path("stl10_binary.tar.gz"), image_files.tar_gz("stl10_binary", image_files.published("stl10")[0]))
 
 

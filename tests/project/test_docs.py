@@ -23,13 +23,13 @@ from skelbbc.core.settings import setting_types
 from skelbbc.defenses import BBCSettings
 from skelbbc.evaluation import SUITES
 
-# What makes the files that a page names. "run" is for a page that takes a trained run as given.
+# What makes the files that a page names. "run" is a trained run, and "hagrid.pth" a download.
 NEEDS = {
     "README": (files.ntu,),
     "concepts/bbc": ("run",),
     "guides/attack": ("run",),
     "guides/certify": ("run",),
-    "guides/checkpoints": (files.checkpoints,),
+    "guides/checkpoints": (files.checkpoints, "hagrid.pth"),
     "guides/compare": ("run", files.two_runs, files.utd_mhad),
     "guides/data": (files.ntu, partial(files.clips, "my-clips")),
     "guides/datasets": (files.nw_ucla,),
@@ -45,7 +45,7 @@ NEEDS = {
     "guides/scale": (files.prepared_ntu,),
     "guides/transfer": (files.utd_mhad,),
     "reference/bbc": ("run",),
-    "tutorials/published-checkpoint": (files.gesture_checkpoint,),
+    "tutorials/published-checkpoint": ("hagrid.pth",),
 }
 # What a block that holds this text takes as given.
 BEFORE = {
@@ -63,9 +63,16 @@ REFUSES = {
     r"^defend (guard|purifier)$": ["--steps"],  # a later `compare` must find the settings that it asks for
     "^certify --model certified-guard|--weights|^compare --run": ["--epochs"],
     "--defense (none|purifier)": ["--iterations", "--heads"],
-    "export(?!.* --limit)|--clip": ["--limit"],
+    "export(?!.* --limit)|^render": ["--limit"],
     "^attack (?!basar)": ["--queries"],
     "^attack basar": ["--steps"],
+}
+# Lines that match one of these get further flags.
+SMALLER = {
+    "^data prepare ntu120": ["--frames=12"],
+    "^reproduce motion --data ntu60$": ["--row=victim", "--classifier=sgn"],
+    "--row bbc": ["--classifier=sgn", "--set=iterations=1"],
+    "--seeds 3": ["--seeds=1"],
 }
 # The commands of the results need downloads, and the generated reference has only their forms.
 RUN = [page for page in PAGES if not re.match("results|reference/(commands|python)", page)]
@@ -86,6 +93,7 @@ def run_command(words):
     flags = {flag for option in context.command.params for flag in (*option.opts, *option.secondary_opts)}
     flags -= {flag for pattern, refused in REFUSES.items() if re.search(pattern, line) for flag in refused}
     less = [word for word in LESS_WORK.split() if word.partition("=")[0] in flags]
+    less += [flag for pattern, more in SMALLER.items() if re.search(pattern, line) for flag in more]
     result = CliRunner().invoke(main, overridden(words, less), catch_exceptions=False)
     fell_short = "--fail-under" in words and re.search(r"^Failed: .* keeps .* is required", result.stderr, re.M)
     assert result.exit_code == bool(fell_short), f"skelbbc {line}\n{result.output}"
@@ -195,6 +203,8 @@ def test_examples_run(page, desk, request):
     for need in NEEDS.get(page, ()):
         if need == "run":
             shutil.copytree(request.getfixturevalue("trained") / "runs", "runs")
+        elif need == "hagrid.pth":
+            shutil.copy(request.getfixturevalue("shared")("golden/hagrid.pth"), desk)
         else:
             need()
     before = set(desk.rglob("*"))
@@ -248,9 +258,8 @@ def test_the_formats_page_names_all_that_is_written(desk, trained, own_home):
 
 def test_the_bbc_page_gives_every_setting_with_each_recipes_value():
     documented = {"paper": {}, "authors": {}}
-    for names, *columns in re.findall(
-        r"^\| (`.*?`) \| (.*?) \| (.*?) \|", PAGES["reference/bbc"].read_text("utf-8"), re.M
-    ):
+    page = PAGES["reference/bbc"].read_text("utf-8")
+    for names, *columns in re.findall(r"^\| (`.*?`) \| (.*?) \| (.*?) \|", page, re.M):
         names = names.replace("`", "").split(", ")
         names = [names[0].split("_")[0] + name if name.startswith("_") else name for name in names]
         for values, column in zip(documented.values(), columns, strict=True):
