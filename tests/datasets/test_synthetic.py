@@ -145,12 +145,13 @@ def test_the_fine_gaits_differ_from_a_stroll_as_their_names_say():
     def step(action):
         return of(action, "left_ankle", "right_ankle").amax(1).mean()
 
-    def bend(action, side):
-        return of(action, f"{side}_hip", f"{side}_ankle").std(1).mean()
+    def asymmetry(action):
+        """Of how far each leg bends. Some performers are mirrored."""
+        left, right = (of(action, f"{side}_hip", f"{side}_ankle").amin(1) for side in ("left", "right"))
+        return (left - right).abs().mean()
 
     assert step("shuffle") < 0.75 * step("stroll")
-    assert bend("limp", "right") != pytest.approx(bend("limp", "left"), rel=0.2)
-    assert bend("stroll", "right") == pytest.approx(bend("stroll", "left"), rel=0.2)
+    assert asymmetry("limp") > 0.05 > 0.01 > asymmetry("stroll")
     assert of("waddle", "left_knee", "right_knee").mean() > of("stroll", "left_knee", "right_knee").mean() + 0.04
 
 

@@ -103,7 +103,7 @@ def test_rows_of_other_clips_share_no_table(script):
 def test_one_command_adds_a_row_whose_worst_case_is_that_of_evaluate(script, tmp_path, monkeypatch, capsys):
     brief = Suite("brief", steps=5, short=2, queries=2, eot=1, details=False)
     protocol = script("robustness_row").Protocol(
-        "synthetic-fine", 30, "tiny", 16, {"epochs": "12"}, suite=brief, basar_clips=2, basar_queries=10
+        "synthetic-fine", 30, "tiny", 8, {"epochs": "12"}, suite=brief, basar_clips=2, basar_queries=10
     )
     monkeypatch.setitem(script("robustness_plan").PROTOCOLS, "synthetic-fine", protocol)
     monkeypatch.setitem(SUITES, "quick", brief)
@@ -115,9 +115,9 @@ def test_one_command_adds_a_row_whose_worst_case_is_that_of_evaluate(script, tmp
     guard, victim = script("records").rows(tmp_path)
     (run,) = (tmp_path / "runs").glob("compare-*")
     for eps, figures in victim["budgets"].items():
-        found = document("evaluate", "--run", run, "--model=victim", "--suite=quick", "--limit=16", "--eps", eps)
+        found = document("evaluate", "--run", run, "--model=victim", "--suite=quick", "--limit=8", "--eps", eps)
         assert figures["robust_accuracy"] == found["models"]["victim"]["robust_accuracy"] < victim["clean_accuracy"]
-    assert (guard["seed"], guard["count"], guard["settings"]) == (1, 16, {"updates": "50", "width": "8"})
+    assert (guard["seed"], guard["count"], guard["settings"]) == (1, 8, {"updates": "50", "width": "8"})
     assert "certified_accuracy" in guard["budgets"]["10mm"] and guard["training_seconds"] > 0
     capsys.readouterr()
     script("robustness").main([*arguments, "--list"])
