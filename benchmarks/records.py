@@ -2,16 +2,17 @@
 
 import json
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import NotRequired, TypedDict, cast
 
 import torch
 from timing import CPU, hardware
 from torch import Tensor
 
 import skelbbc
+from skelbbc.core.errors import DataError
 from skelbbc.core.files import atomic
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -99,5 +100,25 @@ def write(path: Path, record: Mapping[str, object]) -> None:
         partial.write_text(json.dumps(record, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
+def read(path: Path) -> Row:
+    try:
+        row = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise DataError(f"{path}: is no record ({error}). Delete it, and run its row again.") from None
+    if missing := sorted(Row.__required_keys__ - set(row if isinstance(row, dict) else ())):
+        raise DataError(f"{path}: lacks {', '.join(missing)}. Delete it, and run its row again.")
+    return cast(Row, row)
+
+
 def rows(folder: Path = RESULTS) -> list[Row]:
-    return [json.loads(path.read_text(encoding="utf-8")) for path in sorted(folder.glob("*.json"))]
+    return [read(path) for path in sorted(folder.glob("*.json"))]
+
+
+def write_groups(folder: Path, clips: str, groups: Sequence[int]) -> None:
+    """For each of these test clips, the number of its person and action. Takes that share one are not independent."""
+    write(folder / "groups" / f"{clips}.json", {"groups": " ".join(map(str, groups))})
+
+
+def read_groups(clips: str) -> Tensor:
+    text = (RESULTS / "groups" / f"{clips}.json").read_text(encoding="utf-8")
+    return torch.tensor(list(map(int, json.loads(text)["groups"].split())))

@@ -19,11 +19,13 @@ import records
 import tables
 import torch
 from robustness_plan import BACKBONE, DEFENSES, PROTOCOLS, SEEDS, whole_benchmark
-from robustness_row import NO_DEFENSE, Job, measure
+from robustness_row import NO_DEFENSE, Job, Protocol, measure
 
-from skelbbc import classifiers
+from skelbbc import classifiers, defenses
 from skelbbc.core import progress
-from skelbbc.core.errors import SkelbbcError
+from skelbbc.core.errors import DataError, SkelbbcError, UsageError
+from skelbbc.runs.experiments import spec
+from skelbbc.runs.run import VICTIM
 
 
 def chosen_jobs(options: argparse.Namespace) -> list[Job]:
@@ -33,8 +35,28 @@ def chosen_jobs(options: argparse.Namespace) -> list[Job]:
     return [
         Job(PROTOCOLS[data], backbone, defense, seed)
         for data, backbone, seed in product(*choices)
-        for defense in options.defense or DEFENSES
+        for defense in defenses_in(options.defense or DEFENSES)
     ]
+
+
+def defenses_in(words: Sequence[str]) -> list[str]:
+    """One for each row. A defence may not take the name, and so the records, of another."""
+    parsed = spec.parse_defenses([word for word in words if word not in (NO_DEFENSE, VICTIM)])
+    for each in parsed:
+        if each.name in (NO_DEFENSE, *defenses.DEFENSES) and (each.text != each.name or each.own):
+            raise UsageError(f"'{each.name}' is the name of a built-in row. Give another, as in {each.text},name=mine.")
+    return [NO_DEFENSE] * any(word in (NO_DEFENSE, VICTIM) for word in words) + [each.word() for each in parsed]
+
+
+def check_comparable(protocol: Protocol, results: Path) -> None:
+    """Refuse other test clips than the records have, before any training. Note the groups of new ones."""
+    clips, groups = protocol.clips_and_groups()
+    if any(row["data"] == protocol.data and row["clips"] != clips for row in records.rows(results)):
+        raise DataError(
+            f"Your {protocol.data} has other test clips than the records in {results}, so its rows cannot join them. "
+            "Give --results a folder of its own."
+        )
+    records.write_groups(results, clips, groups)
 
 
 def run_job(job: Job, options: argparse.Namespace) -> None:
@@ -65,8 +87,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", type=torch.device, default="cpu")
     options = parser.parse_args(arguments)
     try:
-        for job in [job for job in chosen_jobs(options) if not (options.results / f"{job.name}.json").exists()]:
-            print(job.name) if options.list else run_job(job, options)
+        jobs, recorded = chosen_jobs(options), set(map(tables.name_of, records.rows(options.results)))
+        missing = [job for job in jobs if job.name not in recorded]
+        progress.log.info("%d of these %d rows have a record already.", len(jobs) - len(missing), len(jobs))
+        if options.list:
+            print(*(f"{job.name}\n" for job in missing), sep="", end="")
+            return
+        if missing and records.provenance()["commit"].endswith("+changes"):
+            progress.log.warning("Some Python files are not committed. The records will say so, and fail the tests.")
+        for protocol in {job.protocol.data: job.protocol for job in missing}.values():
+            check_comparable(protocol, options.results)
+        for job in missing:
+            run_job(job, options)
     except SkelbbcError as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:

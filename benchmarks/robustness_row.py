@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 import records
 import torch
 from records import Basar, Row, UnderBudget
@@ -52,12 +53,23 @@ class Protocol:
             )
         return store
 
+    def test_clips(self, store: Store) -> Examples:
+        return store.split("test").limit(self.limit)
+
+    def clips_and_groups(self) -> tuple[str, list[int]]:
+        """The digest of the test clips' ids, and for each clip a number for its person and action."""
+        examples = self.test_clips(store := self.open())
+        subjects = dict(zip(store.ids.tolist(), store.subjects.tolist(), strict=True))
+        ids, labels = examples.ids.tolist(), examples.labels.tolist()
+        keys = [f"{subjects[name]} {label}" for name, label in zip(ids, labels, strict=True)]
+        return digest(ids), np.unique(keys, return_inverse=True)[1].tolist()
+
 
 @dataclass(frozen=True)
 class Job:
     protocol: Protocol
     classifier: str
-    defense: str  # as `skelbbc compare` takes it
+    defense: str  # one row, as `skelbbc compare` takes it
     seed: int
 
     @property
@@ -80,7 +92,7 @@ def measure(job: Job, root: Path, device: torch.device) -> Row:
     """Whatever the runs under `root` hold already is reused."""
     protocol, store, origin = job.protocol, job.protocol.open(), records.provenance(device)
     run, name = _train(job, store, root, device)
-    examples = store.split("test").limit(protocol.limit)
+    examples = protocol.test_clips(store)
     model, victim = (runs.load_model(run, each, str(device)) for each in (name, VICTIM))
     clean = EvaluatedModel(model, examples, 0, BATCH_SIZE).answers(examples, "clean").accuracy
     basar = _basar(protocol, run, name, device)  # first, so that the worst case counts what it finds
@@ -153,12 +165,16 @@ def _timing(run: Path, name: str, device: torch.device) -> Iterator[None]:
     """Add to the time that an unfinished model has taken. A run notes only wall time, which other jobs lengthen."""
     clock, file = time.process_time if device.type == "cpu" else time.perf_counter, _seconds_file(run, name)
     with model_lock(run, f"timing {name}"):
-        finished, start = ModelFolder(run / name).finished, clock()
+        if ModelFolder(run / name).finished:
+            yield
+            return
+        before, start = _read_seconds(file) if file.exists() else 0, clock()
+        records.write(file, {"seconds": None})  # the time of a job that is killed stays unknown
         try:
             yield
         finally:
-            if not finished and run.exists():
-                records.write(file, {"seconds": round((_read_seconds(file) or 0) + clock() - start, 1)})
+            if before is not None and run.exists():
+                records.write(file, {"seconds": round(before + clock() - start, 1)})
 
 
 def _seconds_file(run: Path, name: str) -> Path:

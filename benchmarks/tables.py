@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations
 from pathlib import Path
+from typing import NamedTuple
 
 import records
 import torch
@@ -36,6 +37,12 @@ PLACE = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end -->)", re.S)
 NO_RECORD = "There is no record of these yet."
 
 Models = dict[str, list[Row]]  # each defence's rows, one for each seed
+
+
+class Difference(NamedTuple):
+    gain: float
+    p_groups: float  # of a sign test over the groups of clips
+    clear: bool  # both uncorrected tests show it, and nothing casts doubt on the figures
 
 
 def title(name: str) -> str:
@@ -95,7 +102,7 @@ def seeds_of(counts: Iterable[int]) -> str:
 
 
 def accuracy_table(models: Models) -> str:
-    """With a note of each alarm and lost class."""
+    """With a note of each alarm, lost class and other copy of the data."""
     row, lines, notes = first_row(models), [], []
     for defense, rows in models.items():
         under = [figure(rows, eps) for figure in (worst_case, certified) for eps in BUDGETS]
@@ -104,6 +111,7 @@ def accuracy_table(models: Models) -> str:
         for each in rows:
             found = [f"the alarm `{alarm}` at {eps}" for eps in BUDGETS for alarm in each["budgets"][eps]["alarms"]]
             found += [f"the lost class `{name}`" for name in each["lost_classes"]]
+            found += ["another copy of the data"] * (each["fingerprint"] != row["fingerprint"])
             notes += [f"{title(defense)}, seed {each['seed']}, has {' and '.join(found)}."] * bool(found)
     sizes = [eps.replace("mm", " mm") for eps in BUDGETS]
     columns = [f"{kind}, {size}" for kind in ("Worst case", "Certified") for size in sizes]
@@ -149,28 +157,40 @@ def holm(values: Sequence[float]) -> list[bool]:
     return passed
 
 
-def outcomes(rows: Sequence[Row], seeds: set[int], eps: str | None) -> torch.Tensor:
-    texts = (row["budgets"][eps]["outcomes"] if eps else row["clean_outcomes"] for row in rows if row["seed"] in seeds)
-    return torch.stack([records.decode(text) for text in texts])
+def difference(one: Sequence[Row], other: Sequence[Row], eps: str | None) -> Difference:
+    """In the worst case at `eps`, or in clean accuracy. The rows are paired by their order."""
+
+    def outcomes(rows: Sequence[Row]) -> torch.Tensor:
+        texts = (row["budgets"][eps]["outcomes"] if eps else row["clean_outcomes"] for row in rows)
+        return torch.stack([records.decode(text) for text in texts])
+
+    members = torch.nn.functional.one_hot(records.read_groups(one[0]["clips"])).double()
+    test = paired(outcomes(one) @ members, outcomes(other) @ members)  # of each group's count of correct clips
+    rows = *one, *other
+    doubtful = len({row["fingerprint"] for row in rows}) > 1
+    doubtful |= any(row["lost_classes"] or not row["budgets"][eps]["reliable"] for row in rows) if eps else False
+    gain = float((outcomes(one) - outcomes(other)).mean())
+    return Difference(gain, test["p_clips"], test["verdict"] != "no better" and not doubtful)
 
 
 def difference_table(models: Models) -> str:
-    """Each defence against the victim, and against each other but BBC."""
-    pairs = [(other, one) for one, other in combinations(models, 2) if one != "bbc"]
-    seeds = {
-        pair: {row["seed"] for row in models[pair[0]]} & {row["seed"] for row in models[pair[1]]} for pair in pairs
-    }
-    if not (pairs := [pair for pair in pairs if seeds[pair]]):
+    """Each defence against the victim, and against each other but BBC, on the seeds that both have."""
+    pairs = {}
+    for other, one in (pair for pair in combinations(models, 2) if pair[0] != "bbc"):
+        if seeds := {row["seed"] for row in models[one]} & {row["seed"] for row in models[other]}:
+            sides = [[row for row in models[name] if row["seed"] in seeds] for name in (one, other)]
+            pairs[f"{title(one)} − {title(other)}"] = sides
+    if not pairs:
         return ""
     columns = None, *BUDGETS
-    tests = [paired(*(outcomes(models[name], seeds[pair], eps) for name in pair)) for pair in pairs for eps in columns]
+    found = [difference(one, other, eps) for one, other in pairs.values() for eps in columns]
     cells = (
-        f"**{100 * test['gain']:+.1f}**" if held and test["verdict"] != "no better" else f"{100 * test['gain']:+.1f}"
-        for test, held in zip(tests, holm([test["p_clips"] for test in tests]), strict=True)
+        f"**{100 * each.gain:+.1f}**" if held and each.clear else f"{100 * each.gain:+.1f}"
+        for each, held in zip(found, holm([each.p_groups for each in found]), strict=True)
     )
-    lines = [[f"{title(one)} − {title(other)}", *(next(cells) for _ in columns)] for one, other in pairs]
-    heading = f"{title(first_row(models)['data'])}, {seeds_of(len(seeds[pair]) for pair in pairs)}"
-    return markdown([heading, "Clean", *(f"Worst case, {eps.replace('mm', ' mm')}" for eps in BUDGETS)], lines)
+    heading = f"{title(first_row(models)['data'])}, {seeds_of(len(one) for one, _ in pairs.values())}"
+    header = [heading, "Clean", *(f"Worst case, {eps.replace('mm', ' mm')}" for eps in BUDGETS)]
+    return markdown(header, ([name, *(next(cells) for _ in columns)] for name in pairs))
 
 
 def differences(rows: Sequence[Row]) -> str:

@@ -9,7 +9,7 @@ import torch
 from helpers.commands import document
 from helpers.manual import ROOT
 
-from skelbbc import DataError
+from skelbbc import DataError, UsageError
 from skelbbc.evaluation import SUITES, Suite
 
 
@@ -17,6 +17,12 @@ from skelbbc.evaluation import SUITES, Suite
 def script(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     return importlib.import_module
+
+
+@pytest.fixture
+def takes(script, monkeypatch):
+    """Sets how many successive clips are of one person and action."""
+    return lambda count: monkeypatch.setattr(script("records"), "read_groups", lambda _: torch.arange(100) // count)
 
 
 def row(defense, seed, robust, count=100, **changes):
@@ -32,6 +38,7 @@ def row(defense, seed, robust, count=100, **changes):
         "size": "small",
         "frames": 60,
         "clips": "same",
+        "fingerprint": "ours",
         "suite": "standard",
         "lost_classes": [],
         "clean_accuracy": 1.0,
@@ -80,7 +87,8 @@ def test_an_unreliable_figure_an_alarm_and_a_lost_class_are_shown(script):
     assert "BBC, seed 0, has the alarm `unbounded` at 10mm and the lost class `fall`." in table
 
 
-def test_a_difference_is_bold_only_if_both_clips_and_seeds_show_it(script):
+def test_a_difference_is_bold_only_if_both_clips_and_seeds_show_it(script, takes):
+    takes(1)
     robust = {"none": (30, 30, 30), "bbc": (32, 33, 31), "trades": (90, 30, 33), "purifier": (80, 82, 81)}
     rows = [row(name, seed, count) for name, counts in robust.items() for seed, count in enumerate(counts)]
     table = script("tables").differences(rows)
@@ -88,6 +96,43 @@ def test_a_difference_is_bold_only_if_both_clips_and_seeds_show_it(script):
     assert "| Purifier − Victim | +0.0 | **+51.0** | **+51.0** |" in table
     assert "| BBC − Victim | +0.0 | +2.0 | +2.0 |" in table  # three clips
     assert "| TRADES − Victim | +0.0 | +21.0 | +21.0 |" in table  # one seed
+
+
+def test_repeated_takes_count_once_and_a_doubtful_figure_is_never_bold(script, takes):
+    def is_bold(**changes):
+        return "**+12.0**" in script("tables").differences([row("none", 0, 40), row("trades", 0, 52, **changes)])
+
+    takes(1)
+    assert is_bold() and not is_bold(lost_classes=["fall"]) and not is_bold(fingerprint="theirs")
+    takes(4)
+    assert not is_bold()
+
+
+def test_the_records_have_the_settings_of_the_plan(script):
+    plan = {job.name: job for job in script("robustness_plan").whole_benchmark()}
+    for found in script("records").rows():
+        if job := plan.get(script("tables").name_of(found)):
+            assert found["settings"] == (job.protocol.victim if job.defense == "none" else job.defense_spec.own)
+            assert (found["size"], found["frames"]) == (job.protocol.size, job.protocol.frames)
+
+
+def test_every_named_defence_gets_a_row_under_a_name_of_its_own(script):
+    assert script("robustness").defenses_in(["bbc,trades", "victim", "guard"]) == [
+        "none",
+        "bbc",
+        "trades",
+        "guard",
+        "control",
+    ]
+    with pytest.raises(UsageError, match="name of a built-in row"):
+        script("robustness").defenses_in(["pgd-at,name=trades"])
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"data": "utd-mhad"}'])
+def test_a_damaged_record_is_named(script, tmp_path, text):
+    (tmp_path / "row.json").write_text(text)
+    with pytest.raises(SystemExit, match=r"row\.json: .* Delete it"):
+        script("robustness").main(["--list", "--results", str(tmp_path)])
 
 
 def test_holms_correction_stops_at_the_first_value_that_fails(script):
@@ -123,9 +168,10 @@ def test_one_command_adds_a_row_whose_worst_case_is_that_of_evaluate(script, tmp
     script("robustness").main([*arguments, "--list"])
     assert capsys.readouterr().out == ""
 
-    monkeypatch.setitem(script("robustness_plan").PROTOCOLS, "synthetic-fine", replace(protocol, frames=60))
-    with pytest.raises(SystemExit, match="Prepare synthetic-fine again with --frames 60"):
-        script("robustness").main([*arguments, "--seed", "2"])
+    for changes, message in ({"frames": 60}, "again with --frames 60"), ({"limit": 16}, "has other test clips"):
+        monkeypatch.setitem(script("robustness_plan").PROTOCOLS, "synthetic-fine", replace(protocol, **changes))
+        with pytest.raises(SystemExit, match=message):
+            script("robustness").main([*arguments, "--seed", "2"])
 
 
 def test_outcomes_keep_the_tenths_of_a_randomised_model(script):
