@@ -13,6 +13,8 @@ theme:
   font: false # no request leaves the reader's browser
   features: [content.code.copy, navigation.footer, navigation.tabs]
 
+extra_css: [style.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
