@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from skelbbc.core.machine import processor
+from skelbbc.core.machine import features, processor
 
 CPU = torch.device("cpu")
 
@@ -63,4 +63,6 @@ def costliest(step: Callable[[], object]) -> str:
 def hardware(device: torch.device = CPU) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{processor()}, {torch.get_num_threads()} thread(s)"
+    # A cloud gives several processors one name, and bfloat16 changes both speed and rounding.
+    native = any(name.endswith("bf16") for name in features())
+    return f"{processor()}{' with bfloat16' * native}, {torch.get_num_threads()} thread(s)"
