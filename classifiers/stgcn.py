@@ -12,6 +12,7 @@ from skelbbc.motion.graph import adjacency, hops
 
 SIZES = {"full": TEN_BLOCKS, "small": Stages((16, 32, 32, 64), (2, 2, 1, 1)), "tiny": Stages((16, 24, 48), (2, 2, 1))}
 TAPS = 9
+_FEW_CHANNELS = 32  # up to which copying the poses costs less than the graph's gradient for each
 
 
 def spatial_partition(skeleton: Skeleton) -> Tensor:
@@ -36,12 +37,18 @@ class GraphConvolution(nn.Module):
         weight = rearrange(self.conv.weight, "(k d) c 1 1 -> d (k c) 1 1", k=3)
         assert self.conv.bias is not None
         bias = rearrange(graph.sum(1).T @ self.conv.bias.view(3, -1), "w d -> d 1 w")
-        poses = rearrange(hidden, "n c t v -> (n t) v c")
-        mixed = torch.bmm(rearrange(graph, "k v w -> (w k) v").expand(poses.shape[0], -1, -1), poses)
+        mixed = self._mixed(rearrange(graph, "k v w -> (w k) v"), rearrange(hidden, "n c t v -> (n t) v c"))
         return (
             nn.functional.conv2d(rearrange(mixed, "(n t) (w k) c -> n (k c) t w", t=hidden.shape[2], k=3), weight)
             + bias
         )
+
+    def _mixed(self, graph: Tensor, poses: Tensor) -> Tensor:
+        """`graph @ poses`. A batched product needs no copies, but in training gives the graph a gradient per pose."""
+        if self.training and poses.shape[2] <= _FEW_CHANNELS:
+            mixed = graph @ rearrange(poses, "n v c -> v (n c)")
+            return rearrange(mixed, "w (n c) -> n w c", c=poses.shape[2]).contiguous()
+        return torch.bmm(graph.expand(poses.shape[0], -1, -1), poses)
 
 
 class Block(nn.Module):

@@ -13,6 +13,7 @@ from skelbbc import classifiers
 from skelbbc.classifiers.folded import fourier
 from skelbbc.classifiers.folded.compiling import compiled
 from skelbbc.classifiers.folded.mixing import Mixing
+from skelbbc.classifiers.stgcn import GraphConvolution
 from skelbbc.classifiers.views import fixed_views, random_view
 from skelbbc.core.errors import DataError, UsageError
 from skelbbc.core.models import fast_path, freeze
@@ -109,6 +110,18 @@ def test_any_tree_and_shape_works_folded_too_and_batch_mates_do_not_matter(domai
     assert gradient[present].any((1, 2)).all()
     assert_close(fast_logits, logits)
     assert_close(fast_gradient[present], gradient[present])
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("channels", [3, 40])
+def test_stgcns_graph_convolution_is_the_papers_formula_in_both_modes(training, channels):
+    layer = GraphConvolution(channels, 4).double().train(training)
+    hidden, graph = (torch.randn(shape).double().requires_grad_() for shape in ((2, channels, 5, 7), (3, 7, 7)))
+    found = layer(hidden, graph)
+    expected = torch.einsum("nkctv,kvw->nctw", layer.conv(hidden).unflatten(1, (3, 4)), graph)
+    upstream, leaves = torch.randn_like(expected), (hidden, graph, *layer.parameters())
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(each, leaves, upstream) for each in (found, expected)))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
